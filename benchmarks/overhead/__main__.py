@@ -11,7 +11,7 @@ from typing import Final
 
 from benchmarks.harness import Result, show
 from benchmarks.overhead import hosts
-from benchmarks.overhead.training import MODULES, fit
+from benchmarks.overhead.training import MODULES, ON_GPU, fit
 from otel_gpu import compiled
 
 Host = Callable[[Sequence[str]], hosts.Report]
@@ -22,6 +22,12 @@ _PEERS: Final[dict[str, tuple[str, Host]]] = {
     "`traceml-ai`": ("tools:TraceMl", hosts.traceml),
     "`torch.profiler`, not counting its stop or export": ("tools:Profiler", hosts.alone),
 }
+_TIME: Final = "time" if ON_GPU else "CPU time"
+_VARIANT: Final[tuple[str, Host]] = (
+    ("with `OTEL_GPU_KERNELS=off`", hosts.without_kernels)
+    if ON_GPU
+    else ("with the hot path interpreted", hosts.uncompiled)
+)
 _TRIMMED: Final = 0.1  # of the pairs at each end, where the machine's interruptions lie
 
 
@@ -71,15 +77,16 @@ def _beside_peers(
     size: tuple[int, int], label: str, at_most: float, seconds: float, peer_seconds: float
 ) -> list[Result]:
     ours = _Cost.of(_run(hosts.launcher, ("job", "tools:OtelGpu"), size, seconds))
-    uncompiled = _Cost.of(_run(hosts.uncompiled, ("job", "tools:OtelGpu"), size, 3 * peer_seconds))
+    how, host = _VARIANT
+    variant = _Cost.of(_run(host, ("job", "tools:OtelGpu"), size, 3 * peer_seconds))
     peers = {
         name: _Cost.of(_run(host, ("job", tool), size, peer_seconds))
         for name, (tool, host) in _PEERS.items()
     }
     best = min(peers, key=lambda name: peers[name].added)
     return [
-        ours.result(f"The job's extra CPU time on a {label} step of {MODULES} modules", at_most),
-        uncompiled.result("... ours, with the hot path interpreted"),
+        ours.result(f"The job's extra {_TIME} on a {label} step of {MODULES} modules", at_most),
+        variant.result(f"... ours, {how}"),
         *(cost.result(f"... with {name} instead") for name, cost in peers.items()),
         Result("... ours over the best peer's", ours.added / peers[best].added, "x", at_most=1),
     ]
@@ -101,6 +108,9 @@ def measure(scale: float = 1) -> list[Result]:
     if (why := compiled.obstacle()) is not None:
         raise SystemExit(f"the hot path is not compiled: {why}")
     short, long = fit(0.003), fit(0.030)
+    if ON_GPU:
+        results = _beside_peers(short, "launch-bound", 3, 10 * scale, 3 * scale)
+        return results + _beside_peers(long, "30 ms", 0.5, 6 * scale, 2 * scale)
     results = _beside_peers(short, "3 ms", 3, 120 * scale, 4 * scale)
     report = _run(hosts.with_allocator, ("job", "tools:OtelGpuWithAllocator"), short, 30 * scale)
     results.append(_Cost.of(report).result("... ours, also reading a simulated allocator", 3))

@@ -80,6 +80,10 @@ def uncompiled(command: Sequence[str]) -> Report:
     return launcher(command, OTEL_GPU_COMPILED="false")
 
 
+def without_kernels(command: Sequence[str]) -> Report:
+    return launcher(command, OTEL_GPU_KERNELS="off")
+
+
 def with_allocator(command: Sequence[str]) -> Report:
     return launcher(command, lambda telemetry: _our_steps(telemetry, "gpu.allocator.allocated"))
 

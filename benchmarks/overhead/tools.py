@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.overhead.training import Training
+from benchmarks.overhead.training import ON_GPU, Training
 
 
 class Tool:
@@ -44,9 +44,23 @@ class OtelGpu(Tool):
         assert running is not None, "not under the launcher"
         running.uninstrument("torch")
         self._session = running
+        self._captures = running.recorder.captures if ON_GPU else []
+        self.stop()
 
     def install(self) -> None:
+        """As in a long job, the allowance for reading around every early phase is spent."""
         self._session.instrument("torch")
+        allocators, track = self._session.recorder.allocators, self._session.recorder.track()
+        while track and allocators.sources and allocators.affordable():
+            allocators.sample(track)
+
+    def start(self) -> None:
+        for capture in self._captures:
+            capture.resume()
+
+    def stop(self) -> None:
+        for capture in self._captures:
+            capture.pause()
 
 
 class OtelGpuWithAllocator(OtelGpu):
@@ -54,13 +68,6 @@ class OtelGpuWithAllocator(OtelGpu):
         super().__init__(training)
         fake = importlib.import_module("tests.fakes.torch_allocator").FakeAllocator()
         fake.start().allocate(1 << 30)
-
-    def install(self) -> None:
-        """As in a long job, the allowance for reading around every early phase is spent."""
-        super().install()
-        recorder = self._session.recorder
-        while recorder.allocators.affordable() and (track := recorder.track()):
-            recorder.allocators.sample(track)
 
 
 class StockSdk(Tool):
@@ -140,13 +147,14 @@ class Profiler(Tool):
     _steps = 0
 
     def start(self) -> None:
-        self._profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+        self._profile = torch.profiler.profile()
         self._profile.start()
 
     def stop(self) -> None:
         self._profile.stop()
         events = self._profile.profiler.kineto_results.events()
-        self._steps += sum(event.name().startswith("Optimizer.step#") for event in events)
+        names = (event.name() for event in events if event.device_type().name == "CPU")
+        self._steps += sum(name.startswith("Optimizer.step#") for name in names)
 
     def finish(self) -> int | None:
         return self._steps
