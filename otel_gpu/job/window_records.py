@@ -46,8 +46,16 @@ def _epoch_offset() -> int:
     return epoch - (before + after) // 2
 
 
+def _thread_ids() -> dict[int | None, int]:
+    """Python's threads, by each id that a profiler may give them."""
+    native = {getattr(each, "native_id", None): each.ident or 0 for each in threading.enumerate()}
+    # Kineto learns a thread's OS id from its operators. Without them it has CUPTI's, the low half
+    # of `pthread_self`, which it reads as signed and then writes without the sign.
+    return {min(ident & _HALF, -ident & _HALF): ident for ident in native.values()} | native
+
+
 class WindowRecords:
-    """Takes times in epoch nanoseconds and threads by their OS ids, as profilers give them."""
+    """Takes times in epoch nanoseconds, and threads by the ids that profilers give them."""
 
     def __init__(self, recorder: Recorder, buffer: Buffer, strings: StringRing, began: int) -> None:
         self.count = 0  # of launches and activities
@@ -57,10 +65,7 @@ class WindowRecords:
         self._offset = _epoch_offset()
         self._earliest = max(began - _SLACK_NS, 0) + self._offset
         self._latest = time.time_ns() + 10 * _SLACK_NS
-        self._threads = {
-            getattr(thread, "native_id", None): thread.ident or 0
-            for thread in threading.enumerate()
-        }
+        self._threads = _thread_ids()
 
     def thread(self, native: int) -> int:
         """The journal's id for a thread. One that Python doesn't know keeps its own."""

@@ -1,5 +1,6 @@
 """Gives the real profiler a device: what it saves is a vendor's trace, moved into the window."""
 
+import ctypes
 import json
 import threading
 import time
@@ -18,6 +19,7 @@ class FakeKineto:
 
     def __init__(self, kind, index, events):
         self.polls = 0
+        self._kind, self._thread = kind, 0
         self._events = [event for event in events if event["ph"] != "M"]
         self._labels = [event for event in events if event["ph"] == "M"]
         self._first = min(Decimal(event["ts"]) for event in self._events)
@@ -48,6 +50,9 @@ class FakeKineto:
         return self.polls % 3 == 0
 
     def play(self):
+        self._thread = threading.get_native_id()
+        if self._kind == "cuda" and not torch.version.hip:  # as it is with no operators recorded
+            self._thread = abs(ctypes.c_int32(threading.get_ident()).value)
         self._played = time.time_ns() + 5_000_000
         time.sleep(self._seconds + 0.01)
 
@@ -56,7 +61,7 @@ class FakeKineto:
         for event in self._events:
             moved = event | {"ts": str(Decimal(event["ts"]) - self._first)}
             if event.get("cat") in _HOST or event["ph"] == "s":
-                moved["tid"] = threading.get_native_id()
+                moved["tid"] = self._thread
             events.append(moved)
         trace = {"traceEvents": events, "baseTimeNanoseconds": self._played}
         Path(path).write_text(json.dumps(trace))

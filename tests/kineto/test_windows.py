@@ -274,6 +274,32 @@ def played(vendors, folder):
         yield name, (step, [span for span in work if span.trace == step.trace])
 
 
+@pytest.mark.parametrize("sign_bit", [0, 1])
+def test_cudas_launches_find_their_thread_whatever_its_id(tmp_path, sign_bit):
+    (tmp_path / "vendors.json").write_text(json.dumps({"it": ("cuda", 0, traces.step(0, 1000))}))
+    source = f"""
+        import json, threading, torch
+        from concurrent.futures import Future
+        threading.stack_size(1 << 28)  # a thread's id is the address of its stack
+        done = threading.Event()
+
+        def work():
+            if threading.current_thread() is chosen.result():
+                try:
+                    exec({VENDORS!r}, globals())
+                finally:
+                    done.set()
+
+        chosen, threads = Future(), [threading.Thread(target=work) for _ in range(20)]
+        for thread in threads:
+            thread.start()
+        chosen.set_result(next(each for each in threads if each.ident >> 31 & 1 == {sign_bit}))
+        done.wait()
+    """
+    steps = run_script(source, tmp_path, {"PYTHONPATH": str(ROOT)}).telemetry.of_type("step")
+    assert steps[1]["gpu.kernel.count"] == 4
+
+
 def test_each_vendors_events_reach_their_step(tmp_path):
     vendors = {
         "nvidia": ("cuda", 0, traces.step(0, 1000)),
