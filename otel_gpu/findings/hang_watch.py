@@ -53,6 +53,12 @@ def _serving(states: Sequence[RankState], positions: Sequence[Position]) -> bool
     )
 
 
+def _device_is_stuck(each: ProcessPipeline, before: int) -> bool:
+    """Whether work that was launched before a time has not ended, in a process that trains."""
+    trains = each.inspector.progress.iteration is not None  # a server may keep a kernel running
+    return trains and each.timeline.coverage.stuck_since() < before
+
+
 class HangWatch:
     def __init__(self, hang_seconds: float | None) -> None:
         self._fixed = None if hang_seconds is None else int(hang_seconds * SECOND)
@@ -92,14 +98,15 @@ class HangWatch:
         world_size = members[0].process.world_size or 1
         threshold = self._threshold(members, len(members) + len(gone) >= world_size)
         # On a GPU, the host hangs wherever it next synchronises, which is often between steps.
-        if not any(where.working for where in positions) and not out_of_step(states):
+        stuck = any(_device_is_stuck(each, now - threshold // 2) for each in members)
+        if not (stuck or any(where.working for where in positions) or out_of_step(states)):
             progress = [each.inspector.progress for each in members]
             in_loop = all(p.after_optimizer and (p.fetches or world_size > 1) for p in progress)
             if gone or not in_loop or stalled < _BETWEEN_TIMES * threshold:
                 return 0
         if stalled >= threshold and self._hung_at.get(job) != latest:
             self._hung_at[job] = latest
-            _announce(members, positions, [*states, *gone], stalled, now)
+            _announce(members, positions, [*states, *gone], stalled, stuck, now)
         return stalled
 
     def _threshold(self, members: list[ProcessPipeline], all_seen: bool) -> int:
@@ -116,10 +123,13 @@ def _announce(
     positions: list[Position],
     states: list[RankState],
     stalled: int,
+    stuck: bool,
     now: int,
 ) -> None:
     states.sort(key=lambda state: state.rank or 0)
     found = hang_finding(states, members[0].process.world_size, stalled, now)
+    if stuck:
+        found.message += " The GPU's records are held back, as by a kernel that does not end."
     found.admitted = True  # once for each time that it stops
     each, where = max(
         zip(members, positions, strict=True),

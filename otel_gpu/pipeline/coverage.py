@@ -63,6 +63,12 @@ class Coverage:
         )
         return min(starts, default=OPEN)
 
+    def stuck_since(self) -> int:
+        """The last flush of a source that is always on. Work that never ends holds it back."""
+        running = (p for p in self._periods if p.end == OPEN and not p.sampling)
+        flushes = (self._flushed[period.source] for period in running)
+        return min((time for time in flushes if time != UNKNOWN), default=OPEN)
+
     def of(self, start: Ints, end: Ints) -> tuple[Mask, Mask, Mask]:
         """Which stretches were captured throughout, were so in a window, and may lack records."""
         covered, sampled, lossy = np.zeros((3, len(start)), np.bool_)

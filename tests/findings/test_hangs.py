@@ -2,8 +2,9 @@
 
 import pytest
 
+from otel_gpu.batch import Capture
 from otel_gpu.findings.crash import Death
-from otel_gpu.kinds import Flag, SpanType
+from otel_gpu.kinds import CaptureState, Flag, SpanType
 from tests.findings.plays import healthy, ranks, stand_still
 from tests.support.scenario import MS, SECOND, Run, Script
 
@@ -157,6 +158,27 @@ def test_a_loop_that_stops_between_steps_is_hung_after_a_long_time(world_size, s
     stand_still(run, scripts, 592 * SECOND, 60)
     assert run.kinds() == kinds
     assert all("between steps (iteration 7)" in finding.message for finding in run.findings)
+
+
+@pytest.mark.parametrize(
+    ("trained", "flushing", "state", "kinds"),
+    [
+        (True, False, CaptureState.ON, ["hang"]),
+        (True, True, CaptureState.ON, []),
+        (True, False, CaptureState.SAMPLING, []),  # a window says nothing until it closes
+        (False, False, CaptureState.ON, []),  # a server's persistent kernel
+    ],
+)
+def test_a_kernel_that_never_ends_is_a_hang_though_nothing_is_open(trained, flushing, state, kinds):
+    run, script = Run(), Script(captured=False)
+    script.add("captures", Capture(state, 0, "cupti"))
+    script.scope(SpanType.FORWARD, "forward Net", MS, 2 * MS)
+    if trained:
+        last_step(script)
+    run.feed(script, now=2 * SECOND)
+    stand_still(run, [script] * flushing, 3 * SECOND, 80)
+    assert run.kinds() == kinds
+    assert all("a kernel that does not end" in finding.message for finding in run.findings)
 
 
 def test_with_nccl_a_collective_that_lacks_a_rank_is_a_hang_though_nothing_is_open():
