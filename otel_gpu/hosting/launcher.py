@@ -37,6 +37,14 @@ def _warn_of_order(command: Sequence[str]) -> None:
         say(f"{name} starts its tasks out of this launcher's reach; use {right} instead")
 
 
+def _make_way_for_ncu(command: Sequence[str], settings: Settings) -> Settings:
+    """Nsight Compute refuses to start where another tool's injection library is set."""
+    if settings.kernels == "off" or "ncu" not in map(os.path.basename, command):
+        return settings
+    say("ncu needs the GPU's profiling to itself, so kernels and NVTX are not captured")
+    return settings.model_copy(update={"kernels": "off", "nvtx": False})
+
+
 def run_plainly(command: Sequence[str]) -> NoReturn:
     """Become the command, with no telemetry."""
     child.become(command, environment.uninstrumented(child.inherited_environment()))
@@ -63,6 +71,7 @@ def launch(command: Sequence[str], settings: Settings) -> NoReturn:
     if settings.disabled:
         run_plainly(command)
     _warn_of_order(command)
+    settings = _make_way_for_ncu(command, settings)
     handed = child.reserve_descriptors()
     given = child.inherited_environment()
     nested = FOLDER_VARIABLE in given and is_owned(Path(given[FOLDER_VARIABLE]))

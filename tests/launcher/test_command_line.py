@@ -70,3 +70,12 @@ def test_srun_goes_first(tmp_path, command, warned):
     done = run([OTEL_GPU, "run", f"./{command[0]}", *command[1:]], tmp_path)
     assert done.stdout.split() == command[1:]
     assert ("`srun otel-gpu run …`" in done.stderr) is warned
+
+
+@pytest.mark.parametrize(("program", "injected"), [("ncu", False), ("other", True)])
+def test_ncu_finds_no_injection_library_set(tmp_path, program, injected):
+    (tmp_path / program).write_text('echo "$CUDA_INJECTION64_PATH$NVTX_INJECTION64_PATH"\n')
+    (tmp_path / program).chmod(0o755)
+    done = run([OTEL_GPU, "run", "env", f"./{program}"], tmp_path)
+    assert bool(done.stdout.strip()) is injected
+    assert ("kernels and NVTX are not captured" in done.stderr) is not injected
