@@ -150,7 +150,7 @@ class Bottlenecks:
                 f"{idle} {window.describe(part)} after the host has waited for it, "
                 f"mostly at {call}."
             )
-            advice = "Keep values on the device: each .item(), .cpu() or print drains its queue."
+            advice = "Keep values on the device: each .item(), print or wait drains its queue."
             found = window.found("sync_stall", part, message, advice)
             found.evidence[evidence.CALL] = call
             yield found

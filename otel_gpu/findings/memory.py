@@ -51,6 +51,8 @@ def _oom_advice(sizes: dict[str, int]) -> str:
     if requested is not None and sizes.get(evidence.FRAGMENTED, -1) >= requested:
         return _EXPANDABLE
     if capacity and reserved is not None and free is not None:
+        if free > capacity:
+            return "The device has room: raise the share of it that this process may take."
         foreign = capacity - free - reserved
         if foreign > _FOREIGN_SHARE * capacity:
             return f"Find what else holds {words.size(foreign)} of it, such as another process."

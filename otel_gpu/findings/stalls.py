@@ -30,7 +30,8 @@ class Stalls:
         for row in rows[np.argsort(-figures.stalls[rows])][:_MAX_CALLS].tolist():
             call = release.strings.values[release.waits.name[row]]
             place = release.name(int(release.wait_owner[row]))
-            self.by_call[f"{call} in {place}" if place else call] += int(figures.stalls[row])
+            where = f"{call} in {place}" if place and place != call else call
+            self.by_call[where] += int(figures.stalls[row])
 
     def count_between(self, review: Review, starts: Ints, gaps: Ints) -> Ints:
         """The stalls in the gap before each step, as from a `loss.item()` after the optimizer."""
