@@ -22,6 +22,7 @@ class _Allocators:
         self._gate = gate
         self._backend = internals.running_backend()
         self._searched: int | None = None  # the backend's identity
+        self._described: set[int] = set()
         self.source = self._read
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -48,10 +49,11 @@ class _Allocators:
             stats = device.memory_stats()
             # JAX opens every device that it can see; one never allocated from is not in use.
             if stats and stats.get("peak_bytes_in_use") != 0:
-                figures = (stats.get(key) for key in _STATS)
-                yield Reading(
-                    index_of(device), *(UNKNOWN if n is None or n < 0 else n for n in figures)
-                )
+                index, figures = index_of(device), (stats.get(key) for key in _STATS)
+                if index not in self._described and (stats.get("bytes_limit") or 0) > 0:
+                    self._described.add(index)
+                    self._gate.recorder.describe_device(index, capacity=stats["bytes_limit"])
+                yield Reading(index, *(UNKNOWN if n is None or n < 0 else n for n in figures))
 
 
 def install(gate: Gate, patches: Patches) -> None:

@@ -9,12 +9,13 @@ from typing import Final
 
 from otel_gpu.conventions import attributes, events
 from otel_gpu.job.patches import Patches
+from otel_gpu.job.sizes import SIZE, to_bytes
 from otel_gpu.job.track import Track
 from otel_gpu_jax.gate import Gate
 
 _OUT_OF_MEMORY: Final = re.compile(r"RESOURCE_EXHAUSTED.*?(?:[Oo]ut of memory|Failed to allocate)")
-# Newer versions round the size to a unit, and that is no measurement.
-_BYTES: Final = re.compile(r"allocat\w+ (\d{1,18}) bytes|\((\d{1,18})B\)")
+_EXACT: Final = re.compile(r"\((\d{1,18})B\)")
+_REQUESTED: Final = re.compile(rf"allocat\w+ {SIZE}")
 
 
 def install(gate: Gate, patches: Patches) -> None:
@@ -28,8 +29,8 @@ def install(gate: Gate, patches: Patches) -> None:
             message = str(error)[:1000]
             if _OUT_OF_MEMORY.search(message) and marked.get(track.thread, 0) < scope_start:
                 marked[track.thread] = monotonic_ns()
-                size = _BYTES.search(message)
-                known = {attributes.OOM_REQUESTED: int(size[1] or size[2])} if size else {}
+                size = _EXACT.search(message) or _REQUESTED.search(message)
+                known = {attributes.OOM_REQUESTED: to_bytes(*size.groups())} if size else {}
                 track.mark(events.OOM, json.dumps(known))
         except Exception as fault:
             gate.fail(fault)

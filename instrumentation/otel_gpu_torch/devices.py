@@ -64,10 +64,14 @@ def _read(name: str, module: Any, index: int) -> Reading:
     allocated = _figure(stats, "allocated_bytes", "all", "current")
     reserved = _figure(stats, "reserved_bytes", "all", "current")
     peak = _figure(stats, "allocated_bytes", "all", "peak")
-    # PyTorch's other allocators leave at zero the figures that they do not keep.
-    if _figure(stats, "segment", "all", "current") == 0 and reserved > 0:
+    # An allocator leaves at zero the figures that it does not keep. With expandable segments that
+    # is fragmentation, and with PyTorch's other allocators it is all the rest.
+    if _figure(stats, "segment", "all", "current") != 0 or reserved <= 0:
+        fragmented = _figure(stats, "inactive_split_bytes", "all", "current")
+    elif _figure(stats, "allocation", "all", "allocated") > 0:
+        fragmented = UNKNOWN
+    else:
         return Reading(index, allocated, reserved, peak)
-    fragmented = _figure(stats, "inactive_split_bytes", "all", "current")
     retries, ooms = _figure(stats, "num_alloc_retries"), _figure(stats, "num_ooms")
     return Reading(index, allocated, reserved, peak, fragmented, retries, ooms)
 

@@ -20,6 +20,7 @@ from otel_gpu.conventions.attributes import (
     OOM_FREE,
     OOM_REQUESTED,
 )
+from otel_gpu.job.sizes import SIZE, to_bytes
 from otel_gpu.job.track import Track
 from otel_gpu_torch import names, private
 from otel_gpu_torch.calls import Calls
@@ -27,12 +28,10 @@ from otel_gpu_torch.calls import Calls
 _PART: Final = "recording out-of-memory errors"
 # The wording of the caching allocators, the host's and Gaudi's.
 _SIGNS: Final = re.compile(r"out of memory|can't allocate memory|PT_DEVMEM Allocation failed")
-_SIZE: Final = r"(\d+(?:\.\d+)?) ?(bytes|[KMG]iB)"
-_UNITS: Final = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _SIZES: Final = {
-    OOM_REQUESTED: re.compile(rf"[Tt]ried to allocate {_SIZE}|for size::(\d+)"),
-    OOM_CAPACITY: re.compile(rf"total capacity of {_SIZE}"),
-    OOM_FREE: re.compile(rf"of which {_SIZE} is free"),
+    OOM_REQUESTED: re.compile(rf"[Tt]ried to allocate {SIZE}|for size::(\d+)"),
+    OOM_CAPACITY: re.compile(rf"total capacity of {SIZE}"),
+    OOM_FREE: re.compile(rf"of which {SIZE} is free"),
 }
 _DEVICE: Final = re.compile(r"[GXN]PU (\d+) has a total")
 
@@ -44,10 +43,7 @@ def parse(message: str) -> dict[str, str | int] | None:
     attributes: dict[str, str | int] = {}
     for name, pattern in _SIZES.items():
         if found := pattern.search(message):
-            number, unit = [*filter(None, found.groups()), "bytes"][:2]
-            attributes[name] = (
-                int(number) if number.isdecimal() else round(float(number) * _UNITS[unit])
-            )
+            attributes[name] = to_bytes(*filter(None, found.groups()))
     if found := _DEVICE.search(message):
         attributes[DEVICE_INDEX] = int(found[1])
     return attributes

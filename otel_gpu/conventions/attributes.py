@@ -99,9 +99,11 @@ FINDING_NEXT_STEP = _finding("gpu.finding.next_step", "What to try.")
 FINDING_RANK = _finding("gpu.finding.rank", "The rank to blame.")
 
 _event = under("Events")
-OOM_REQUESTED = _event("gpu.oom.requested_bytes", "The allocation that failed.")
+OOM_REQUESTED = _event(
+    "gpu.oom.requested_bytes", "The allocation that failed, as exactly as the framework tells."
+)
 OOM_FREE = _event("gpu.oom.free_bytes", "What the driver had free.")
-OOM_CAPACITY = _event("gpu.oom.capacity_bytes", "The device's memory.")
+OOM_CAPACITY = _event("gpu.oom.capacity_bytes", "The device's memory, or the process's share.")
 MODULE = _event("dl.module", "The innermost module that was running.")
 PAUSE_REASON = _event("gpu.capture.reason", "Why capture paused.")
 

@@ -156,6 +156,19 @@ def test_a_profiler_gets_everything_and_we_resume_on_the_right_clock(tmp_path, e
     assert not dropped(found)
 
 
+def test_what_another_profiler_lost_is_not_our_loss(tmp_path):
+    source = """
+        gpu.initialise()
+        capture.pause()
+        with gpu.profiler(like_xla=True):
+            gpu.launch("theirs")
+        capture.resume()
+        gpu.launch("ours"), gpu.synchronize()
+    """
+    found = run_job(source, tmp_path).telemetry
+    assert (kernel_names(found), dropped(found)) == (["ours"], {})
+
+
 def test_a_profiler_that_tears_cupti_down_ends_capture(tmp_path):
     outcome = run_job(SHARING, tmp_path, {"TEARDOWN_CUPTI": "1"})
     assert kernel_names(outcome.telemetry) == ["before_kernel"]

@@ -63,6 +63,8 @@ int tracing_claim(void) {
         calls_learn();
         tracing_began = now();
     }
+    /* What an earlier client lost is no loss of ours. XLA's profiler leaves a count behind. */
+    cupti->cuptiActivityGetNumDroppedRecords(NULL, 0, &(size_t){0});
     /* Kineto leaves a clock of CPU ticks behind, and there is no way back to CUPTI's own. */
     clock_is_ours = !cupti->cuptiActivityRegisterTimestampCallback(timestamp);
     int64_t offset = epoch;

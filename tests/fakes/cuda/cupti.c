@@ -37,6 +37,7 @@ typedef struct Buffer {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local bool in_callback;
+static _Thread_local const uint32_t *replayed_starts;
 static _Atomic pid_t owner;
 static _Atomic bool torn_down, hung;
 static _Atomic(CUpti_BuffersCallbackRequestFunc) request;
@@ -190,6 +191,30 @@ int64_t fake_submit(Work *work) {
     return end;
 }
 
+/* Delivers a buffer of a real CUPTI's, whose records begin at `starts`, as if `then` were now. */
+void fake_replay(const uint8_t *bytes, size_t used, const uint32_t *starts, const char **names,
+                 int64_t then) {
+    static int64_t shift;
+    if (!shift) shift = now() + offset - then;
+    uint8_t *buffer;
+    uint64_t *times;
+    size_t size, most;
+    pthread_mutex_lock(&lock);
+    CALL_BACK(request(&buffer, &size, &most));
+    FORBID(used > size);
+    memcpy(buffer, bytes, used);
+    for (size_t at = 0; starts[at] < used; at++) {
+        Kernel *record = (Kernel *)(buffer + starts[at]);
+        shape(record, &times);
+        times[0] += shift, times[1] += shift;
+        if (record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) record->name = names[at];
+    }
+    replayed_starts = starts;
+    CALL_BACK(complete(NULL, 0, buffer, size, used));
+    replayed_starts = NULL;
+    pthread_mutex_unlock(&lock);
+}
+
 bool fake_is_enabled(int kind) { return kinds[kind]; }
 void fake_hang(void) { hung = true; }
 void fake_drop(int64_t count) { dropped += count; }
@@ -264,6 +289,7 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
 CUptiResult cuptiActivityGetNextRecord(uint8_t *buffer, size_t used, CUpti_Activity **record) {
     uint64_t *times;
     uint8_t *next = *record ? (uint8_t *)*record + shape(*record, &times) : buffer;
+    if (replayed_starts) next = buffer + *replayed_starts++;
     if (next >= buffer + used) return CUPTI_ERROR_MAX_LIMIT_REACHED;
     return *record = (CUpti_Activity *)next, CUPTI_SUCCESS;
 }
@@ -342,6 +368,7 @@ int fake_profiler_stop(bool like_xla) {
     if (like_xla) {
         for (size_t kind = 0; kind < COUNT(kinds); kind++) kinds[kind] = false;
         request = NULL, complete = NULL;
+        dropped++; /* as seen on an H200 */
         use_clock(real_time);
     }
     pthread_mutex_unlock(&lock);

@@ -6,6 +6,7 @@ Work takes real time: it is reported once it would have finished, so end with `s
 import contextlib
 import ctypes
 import functools
+import io
 import os
 import sys
 import time
@@ -103,6 +104,27 @@ def launch_graph(names, duration=10_000, **fields):
         for name in names:
             launch(name, duration, call=None, **fields)
     return correlation
+
+
+def replay(buffers):
+    """Deliver what tests/cuda/recorded/tap.c has copied, as if its last call had just ended."""
+    initialise()
+    file, parsed = io.BytesIO(buffers), []
+
+    def number():
+        return int.from_bytes(file.read(4), "little")
+
+    while used := number():
+        raw, starts, names = file.read(used), [number()], []
+        while starts[-1] < used:
+            name = file.read(number())
+            names.append(_names.setdefault(name, name))
+            starts.append(number())
+        parsed.append((raw, starts, names))
+    then = ctypes.c_int64.from_buffer_copy(parsed[-1][0], 16)
+    for raw, starts, names in parsed:
+        arrays = (ctypes.c_uint32 * len(starts))(*starts), (ctypes.c_char_p * len(names))(*names)
+        cupti().fake_replay(raw, ctypes.c_size_t(len(raw)), *arrays, then)
 
 
 def synchronize(call="cudaDeviceSynchronize_v3020"):
