@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import re
-import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from benchmarks.gpu_check.running import OTEL_GPU, Job, Row, Runner
 
 _COUNT = "gpu.kernel.count"
-# With the capture window of 2 s, this gives the period that `jobs.cost` measures for.
-_DUTY_CYCLE = "0.25"
 
 
 def _counts(spans: Iterable[Any]) -> list[int | None]:
@@ -47,7 +44,7 @@ def _soundness(job: Job) -> Iterator[Row]:
 
 def doctor(runner: Runner) -> Iterator[Row]:
     said, _ = runner.command("doctor", [OTEL_GPU, "doctor"], {})
-    lines = [" ".join(line.split()) for line in said.splitlines() if " CUPTI " in line]
+    lines = [" ".join(line.split()) for line in said.splitlines() if "CUPTI" in line.split()[1:2]]
     yield Row("doctor can enable CUPTI", any(line.startswith("ok") for line in lines), str(lines))
 
 
@@ -94,9 +91,11 @@ def graphs(runner: Runner) -> Iterator[Row]:
     whole = runner.job("graphs", "graphs-whole", OTEL_GPU_CUDA_GRAPHS="whole")
     count = len(whole.telemetry.of_type("graph"))
     yield Row("whole graphs are a span each", count == 5, f"{count} of 5")
-    growth = runner.job("replays", detail="auto").facts["growth"]
+    job = runner.job("replays", detail="auto")
+    growth = job.facts["growth"]
     evidence = f"{growth} bytes in a million kernels"
     yield Row("replays leak no device memory", growth < 16 << 20, evidence, needs_gpu=True)
+    yield from _soundness(job)
 
 
 def names(runner: Runner) -> Iterator[Row]:
@@ -129,6 +128,22 @@ def oom(runner: Runner) -> Iterator[Row]:
     yield Row("a real OOM is a finding", bool(job.facts["error"] and said), f"{job.facts} {said}")
     counts = _counts(job.telemetry.of_type("step"))
     yield Row("capture goes on afterwards", bool(counts and counts[-1]), str(counts))
+
+
+def stuck(runner: Runner) -> Iterator[Row]:
+    job = runner.job("stuck", OTEL_GPU_HANG_SECONDS="2")
+    said = [finding.body for finding in job.telemetry.findings("hang")]
+    named = any("between steps" in text and "does not end" in text for text in said)
+    yield Row("a kernel that stalls the job between steps is a hang", named, str(said))
+
+
+def windows(runner: Runner) -> Iterator[Row]:
+    job = runner.job("eager", "windows", OTEL_GPU_KERNELS="profiler")
+    for phase in ("forward", "backward", "optimizer"):
+        counts = [count for count in _counts(job.telemetry.of_type(phase)) if count is not None]
+        placed = bool(counts) and all(counts)
+        yield Row(f"a window's kernels land under {phase}", placed, str(counts), needs_gpu=True)
+    yield from _soundness(job)
 
 
 def profiler(runner: Runner) -> Iterator[Row]:
@@ -175,6 +190,10 @@ def xla(runner: Runner) -> Iterator[Row]:
         "jax.profiler sees the GPU", job.facts["profiled"] > 0, str(job.facts), needs_gpu=True
     )
     yield from _soundness(job)
+    job = runner.job("xla_oom", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    said = [finding.body for finding in job.telemetry.findings("oom")]
+    sized = len(said) == 1 and "128 TiB requested" in said[0]
+    yield Row("an OOM is a finding, with its size", sized, f"{said} {job.facts}")
 
 
 def arrays(runner: Runner) -> Iterator[Row]:
@@ -190,37 +209,3 @@ def in_process(runner: Runner) -> Iterator[Row]:
     counts = job.facts["kernels"]
     yield Row("instrument() captures, before and after CUDA begins", all(counts), str(counts))
     yield Row("nothing is warned of", not _warnings(job), str(_warnings(job)))
-
-
-def cost(runner: Runner) -> Iterator[Row]:
-    ways: dict[str, tuple[str | None, dict[str, str]]] = {
-        "bare": (None, {}),
-        "always on": ("auto", {}),
-        f"duty cycle {_DUTY_CYCLE}": ("auto", {"OTEL_GPU_DUTY_CYCLE": _DUTY_CYCLE}),
-        "no CUPTI": ("auto", {"OTEL_GPU_KERNELS": "off"}),
-    }
-    order = [*ways, *reversed(ways)]  # there and back, so that drift favours none
-    if runner.rehearsal:  # its figures mean nothing, so one run of each kind will do
-        order = order[:2]
-        ways = {way: ways[way] for way in order}
-    runs: dict[str, list[dict[str, float]]] = {way: [] for way in ways}
-    for turn, way in enumerate(order):
-        runs[way].append(runner.job("cost", f"cost-{turn}", ways[way][0], **ways[way][1]).facts)
-
-    def mean(way: str, load: str) -> float:
-        return statistics.fmean(run[load] for run in runs[way])
-
-    def slowdown(way: str, load: str) -> float:
-        return mean(way, load) / mean("bare", load) - 1
-
-    def evidence(load: str) -> str:
-        first, last = runs["bare"][0][load], runs["bare"][-1][load]
-        each = ", ".join(f"{way} {slowdown(way, load):+.1%}" for way in list(ways)[1:])
-        return f"{each}; bare {first * 1e6:.1f} µs, and {last / first - 1:+.1%} when repeated"
-
-    added = (mean("always on", "launch") - mean("bare", "launch")) * 1e6
-    yield Row("cost of a launch", None, f"{added:.2f} µs; {evidence('launch')}", needs_gpu=True)
-    met = slowdown("always on", "compute-bound") <= 0.01
-    yield Row("a compute-bound job slows by 1% at most", met, evidence("compute-bound"), True)
-    met = min(slowdown(way, "launch-bound") for way in list(ways)[1:3]) <= 0.03
-    yield Row("a launch-bound job slows by 3% at most", met, evidence("launch-bound"), True)

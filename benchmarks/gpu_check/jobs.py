@@ -10,6 +10,7 @@ import glob
 import importlib
 import importlib.util
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -144,6 +145,14 @@ def oom() -> Facts:
     return {"error": None}
 
 
+def stuck() -> Facts:
+    torch = load_torch()
+    trainer(torch, *network(torch, 256))(3)
+    torch.cuda._sleep(10**10)  # cycles, and so at least 4 s
+    torch.cuda.synchronize()
+    return {}
+
+
 def profiler() -> Facts:
     import otel_gpu
 
@@ -186,6 +195,17 @@ def xla() -> Facts:
     return {"profiled": sum(1 for plane in planes for line in plane.lines for _ in line.events)}
 
 
+def xla_oom() -> Facts:
+    import jax
+
+    greedy = jax.jit(lambda value: jax.numpy.broadcast_to(value, (1 << 25, 1 << 20)))
+    try:
+        greedy(jax.numpy.ones(())).block_until_ready()
+    except RuntimeError as error:
+        return {"error": str(error)}
+    return {"error": None}
+
+
 def arrays() -> Facts:
     if REHEARSAL or importlib.util.find_spec("cupy") is None:
         return {"installed": False}
@@ -222,32 +242,44 @@ def in_process() -> Facts:
     return {"kernels": counts}
 
 
-def _seconds_each(work: Callable[[], object], seconds: float) -> float:
-    """The mean, since a duty cycle makes some calls slow and others not."""
-    work()
-    count, began = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - began) < (0.05 if REHEARSAL else seconds) or not count:
-        work()
-        count += 1
-    return elapsed / count
-
-
 def cost() -> Facts:
+    """Answers each load's name on stdin with the seconds that a unit of it takes."""
     torch = load_torch()
     torch.backends.cuda.matmul.allow_tf32 = True
-    value = torch.zeros(1, device=DEVICE)
-    large, small = trainer(torch, *network(torch, 8192)), trainer(torch, *network(torch, 64, 24))
+    value, graph = torch.zeros(1, device=DEVICE), torch.cuda.CUDAGraph()
+    large, small = trainer(torch, *network(torch, 4096)), trainer(torch, *network(torch, 64, 24))
 
-    def launch() -> None:
-        for _ in range(1000):
+    def add(times: int) -> None:
+        for _ in range(times):
             value.add_(1)
-        torch.cuda.synchronize()
 
-    return {
-        "launch-bound": _seconds_each(lambda: small(5), 8) / 5,  # one period of the duty cycle
-        "launch": _seconds_each(launch, 1) / 1000,
-        "compute-bound": _seconds_each(lambda: large(5), 4) / 5,
+    def replay(nodes: int) -> None:
+        for _ in range(max(nodes // 200, 1)):
+            graph.replay()
+
+    with torch.cuda.graph(graph):
+        add(200)
+    loads: dict[str, tuple[Callable[[int], object], int]] = {
+        "launch": (add, 1000),
+        "graph node": (replay, 2000),
+        "compute-bound": (large, 3),
+        "launch-bound": (small, 4),
     }
+
+    def turn(name: str) -> float:
+        work, count = loads[name]
+        work(1)  # the device and the caches have been another process's
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        work(count)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - began) / count
+
+    # The same cores for all, since a machine's cores differ by more than is to be measured.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-4:])
+    for line in sys.stdin:
+        print(turn(line.strip()), flush=True)
+    return {}
 
 
 if __name__ == "__main__":

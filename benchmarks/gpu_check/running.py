@@ -10,8 +10,9 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,47 +57,83 @@ class Runner:
             fake = importlib.import_module("tests.fakes.cuda").environment()
             self._environment |= fake | {"OTEL_GPU_CUPTI_PATH": fake["FAKE_CUPTI"]}
 
-    def command(
-        self, label: str, command: Sequence[str], extra: Mapping[str, str]
-    ) -> tuple[str, str]:
-        """Its stdout and stderr, which are also kept. A hang costs this command alone."""
-        seconds = min(self._job_seconds, self._deadline - time.monotonic())
+    @contextlib.contextmanager
+    def _process(
+        self, label: str, command: Sequence[str], extra: Mapping[str, str], seconds: float
+    ) -> Iterator[subprocess.Popen[str]]:
+        """Its stderr is kept. A hang costs this command alone."""
+        seconds = min(seconds, self._deadline - time.monotonic())
         if seconds <= 0:
             raise JobError("no time was left for it")
-        out, err = (self.folder / f"{label}.{stream}" for stream in ("out", "err"))
-        with out.open("wb") as stdout, err.open("wb") as stderr:
+        with (self.folder / f"{label}.err").open("wb") as stderr:
             process = subprocess.Popen(
                 command,
                 cwd=self.folder,
                 env=self._environment | dict(extra),
-                stdin=subprocess.DEVNULL,
-                stdout=stdout,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
                 stderr=stderr,
+                text=True,
+                errors="replace",
                 start_new_session=True,
             )
-        try:
-            problem = f"status {status}" if (status := process.wait(seconds)) else ""
-        except subprocess.TimeoutExpired:
-            problem = f"no end after {seconds:.0f} s"
-        finally:
+
+        def kill() -> None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-        said, complained = (file.read_text(errors="replace") for file in (out, err))
-        if problem:
+
+        timer = threading.Timer(seconds, kill)
+        timer.start()
+        try:
+            yield process
+        finally:
+            timer.cancel()
+            kill()
+
+    def _finish(self, label: str, process: subprocess.Popen[str]) -> tuple[str, str]:
+        said, _ = process.communicate()
+        (self.folder / f"{label}.out").write_text(said)
+        complained = (self.folder / f"{label}.err").read_text(errors="replace")
+        if status := process.returncode:
+            problem = "no end in time" if status == -signal.SIGKILL else f"status {status}"
             raise JobError(f"{problem}: {(complained or said)[-400:]}")
         return said, complained
+
+    def command(
+        self, label: str, command: Sequence[str], extra: Mapping[str, str]
+    ) -> tuple[str, str]:
+        """Its stdout and stderr, which are also kept."""
+        with self._process(label, command, extra, self._job_seconds) as process:
+            return self._finish(label, process)
+
+    def _command_of(self, name: str, label: str, detail: str | None) -> list[str]:
+        launcher = [OTEL_GPU, "run", "--detail", detail, "--out", label, "--"] if detail else []
+        return [*launcher, self._python, _JOBS, name, *["--rehearse"] * self.rehearsal]
 
     def job(self, name: str, label: str = "", detail: str | None = "full", **extra: str) -> Job:
         """Run a job, under the launcher unless `detail` is None."""
         label = label or name
-        command = [self._python, _JOBS, name, *["--rehearse"] * self.rehearsal]
-        if detail is not None:
-            command = [OTEL_GPU, "run", "--detail", detail, "--out", label, "--", *command]
-        stdout, stderr = self.command(label, command, extra)
+        stdout, stderr = self.command(label, self._command_of(name, label, detail), extra)
         read = importlib.import_module("tests.support.run_folders").read_run_folder
-        # Decoding the long runs that measure cost would take minutes.
-        telemetry = read(self.folder / label) if detail == "full" else None
+        telemetry = read(self.folder / label) if detail else None
         return Job(json.loads(stdout.splitlines()[-1]), telemetry, stderr)
+
+    @contextlib.contextmanager
+    def talk(
+        self, name: str, label: str, detail: str | None, **extra: str
+    ) -> Iterator[Callable[[str], str]]:
+        """Start a job that answers each line with another."""
+        command = self._command_of(name, label, detail)
+        with self._process(label, command, extra, 2 * self._job_seconds) as process:
+
+            def ask(line: str) -> str:
+                assert process.stdout is not None
+                with contextlib.suppress(BrokenPipeError):
+                    print(line, file=process.stdin, flush=True)
+                return process.stdout.readline() or self._finish(label, process)[0]
+
+            yield ask
+            self._finish(label, process)
 
     def own_packages(self) -> str:
         """A `PYTHONPATH` with which a job can import otel-gpu itself."""

@@ -9,10 +9,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.gpu_check import checks
+from benchmarks.gpu_check.cost import cost
 from benchmarks.gpu_check.running import Row, Runner
 
-_ORDER = "doctor eager profiler graphs names xla loader oom compiled in_process arrays cost"
-CHECKS = {name: getattr(checks, name) for name in _ORDER.split()}
+_ORDER = (
+    "doctor eager profiler graphs names xla loader oom stuck windows compiled in_process arrays"
+)
+CHECKS = {name: getattr(checks, name) for name in _ORDER.split()} | {"cost": cost}
 # Leaves time to install and to write the results within eight minutes.
 _SECONDS = 430
 _REHEARSAL_SECONDS = 1500  # it may share a small machine with other tests

@@ -70,6 +70,7 @@ def pretend(kernel_per_operator):
     gpu.set_device(0)
     fakes = {
         "synchronize": gpu.synchronize,
+        "_sleep": lambda cycles: gpu.launch("spin_kernel", cycles // 2),
         "Stream": gpu.Stream,
         "default_stream": lambda: SimpleNamespace(cuda_stream=0, device_index=0),
         "stream": lambda stream: mock.patch.object(_state, "stream", stream.id),
