@@ -98,6 +98,22 @@ def graphs(runner: Runner) -> Iterator[Row]:
     yield from _soundness(job)
 
 
+def resting(runner: Runner) -> Iterator[Row]:
+    for graphs in ("nodes", "whole"):
+        variables = {"OTEL_GPU_DUTY_CYCLE": "0.5", "OTEL_GPU_CUDA_GRAPHS": graphs}
+        job = runner.job("resting", f"resting-{graphs}", "full", **variables)
+        found = job.telemetry
+        replays = [span for span in found.of_type("call") if "replay" in span.name]
+        busy = [span["gpu.busy_ns"] for span in replays if "gpu.busy_ns" in span.attributes]
+        sampled = 0 < len(busy) < len(replays) and all(busy) and job.facts["value"] == 78
+        evidence = f"{sum(map(bool, busy))} of {len(busy)} sampled, of {len(replays)}; {job.facts}"
+        yield Row(f"sampled replays have their work: {graphs}", sampled, evidence, needs_gpu=True)
+        work = found.of_type("kernel", "graph")
+        strays = sum("gpu.queue_delay_ns" not in span.attributes for span in work)
+        # A launch may straddle either end of a rest.
+        yield Row("and the others leave nothing", strays <= 2, f"{strays} with no launch")
+
+
 def names(runner: Runner) -> Iterator[Row]:
     job = runner.job("names")
     for stream in ("main", "side"):

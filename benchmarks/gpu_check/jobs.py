@@ -6,6 +6,7 @@ They run in the frameworks' own environment, so this file imports nothing else o
 from __future__ import annotations
 
 import collections
+import contextlib
 import glob
 import importlib
 import importlib.util
@@ -95,6 +96,23 @@ def replays() -> Facts:
             torch.cuda.synchronize()
         free.append(torch.cuda.mem_get_info()[0])
     return {"growth": free[0] - free[1]}
+
+
+def resting() -> Facts:
+    """Makes graphs and replays them, through a rest of the duty cycle and a profiler's turn."""
+    torch = load_torch()
+    values, graphs = torch.zeros(1, device=DEVICE), []
+    values.add_(0)
+    for turn in range(12):
+        with torch.profiler.profile() if turn == 10 else contextlib.nullcontext():
+            graphs.append(torch.cuda.CUDAGraph())
+            with torch.cuda.graph(graphs[-1]):
+                values.add_(1)
+        for graph in graphs:
+            graph.replay()
+            torch.cuda.synchronize()
+        time.sleep(0.5)
+    return {"value": values.item()}
 
 
 def names() -> Facts:
@@ -242,6 +260,20 @@ def in_process() -> Facts:
     return {"kernels": counts}
 
 
+def spend_allowance() -> None:
+    """Optional allocator readings get a share of the time. A long, busy job has none saved up."""
+    if (session := sys.modules.get("otel_gpu.job.session")) is not None:
+        recorder = session.current().recorder
+        allocators = recorder.allocators
+        while allocators.sources and allocators.affordable() and (track := recorder.track()):
+            allocators.sample(track)
+
+
+def share_cores() -> None:
+    """The same ones for all jobs, since a machine's cores differ by more than is to be measured."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-4:])
+
+
 def cost() -> Facts:
     """Answers each load's name on stdin with the seconds that a unit of it takes."""
     torch = load_torch()
@@ -268,6 +300,7 @@ def cost() -> Facts:
 
     def turn(name: str) -> float:
         work, count = loads[name]
+        spend_allowance()
         work(1)  # the device and the caches have been another process's
         torch.cuda.synchronize()
         began = time.perf_counter()
@@ -275,8 +308,7 @@ def cost() -> Facts:
         torch.cuda.synchronize()
         return (time.perf_counter() - began) / count
 
-    # The same cores for all, since a machine's cores differ by more than is to be measured.
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-4:])
+    share_cores()
     for line in sys.stdin:
         print(turn(line.strip()), flush=True)
     return {}

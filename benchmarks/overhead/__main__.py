@@ -2,41 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Final
 
 from benchmarks.harness import Result, show
 from benchmarks.overhead import hosts
-from benchmarks.overhead.training import MODULES, ON_GPU, fit
-from otel_gpu import compiled
-
-Host = Callable[[Sequence[str]], hosts.Report]
-
-_PEERS: Final[dict[str, tuple[str, Host]]] = {
-    "the stock SDK, a span for each step and phase": ("tools:StockSdk", hosts.stock_sdk),
-    "`torchtel`": ("tools:TorchTel", hosts.torchtel),
-    "`traceml-ai`": ("tools:TraceMl", hosts.traceml),
-    "`torch.profiler`, not counting its stop or export": ("tools:Profiler", hosts.alone),
-}
-_TIME: Final = "time" if ON_GPU else "CPU time"
-_VARIANT: Final[tuple[str, Host]] = (
-    ("with `OTEL_GPU_KERNELS=off`", hosts.without_kernels)
-    if ON_GPU
-    else ("with the hot path interpreted", hosts.uncompiled)
-)
-_TRIMMED: Final = 0.1  # of the pairs at each end, where the machine's interruptions lie
-
-
-def _estimate(differences: list[float]) -> tuple[float, float]:
-    """Their trimmed mean, and half its 95% interval by Tukey and McLaughlin's formula."""
-    cut = int(len(differences) * _TRIMMED)
-    kept = sorted(differences)[cut : len(differences) - cut]
-    spread = statistics.stdev([kept[0]] * cut + kept + [kept[-1]] * cut)
-    return statistics.fmean(kept), 2 * spread * math.sqrt(len(differences)) / len(kept)
+from benchmarks.overhead.estimates import estimate
+from benchmarks.overhead.hosts import Host
+from benchmarks.overhead.training import MODULES, fit
 
 
 @dataclass(frozen=True)
@@ -51,8 +26,8 @@ class _Cost:
     def of(cls, report: hosts.Report) -> _Cost:
         on, off, control = (report["times"][turn] for turn in ("on", "off", "control"))
         step = statistics.median(off)
-        added, margin = _estimate([100 * (a / b - 1) for a, b in zip(on, off, strict=True)])
-        zero, _ = _estimate([100 * (a / b - 1) for a, b in zip(control, off, strict=True)])
+        added, margin = estimate([100 * (a / b - 1) for a, b in zip(on, off, strict=True)])
+        zero, _ = estimate([100 * (a / b - 1) for a, b in zip(control, off, strict=True)])
         added += 100 * report["background"] / step
         detail = (
             f"±{margin:.2f}%, control {zero:+.2f}%; {added * step * 1e4:,.0f} µs "
@@ -67,26 +42,22 @@ class _Cost:
 def _run(host: Host, job: Sequence[str], size: tuple[int, int], seconds: float) -> hosts.Report:
     module, *tool = job
     arguments = [*tool, *map(str, (*size, seconds))]
-    report = host([sys.executable, "-m", f"benchmarks.overhead.{module}", *arguments])
-    if report["seen"] != report["steps"]:
-        raise RuntimeError(f"{job[-1]} recorded {report['seen']} steps of {report['steps']}")
-    return report
+    return hosts.run_checked(host, module, arguments)
 
 
 def _beside_peers(
     size: tuple[int, int], label: str, at_most: float, seconds: float, peer_seconds: float
 ) -> list[Result]:
     ours = _Cost.of(_run(hosts.launcher, ("job", "tools:OtelGpu"), size, seconds))
-    how, host = _VARIANT
-    variant = _Cost.of(_run(host, ("job", "tools:OtelGpu"), size, 3 * peer_seconds))
+    uncompiled = _Cost.of(_run(hosts.uncompiled, ("job", "tools:OtelGpu"), size, 3 * peer_seconds))
     peers = {
         name: _Cost.of(_run(host, ("job", tool), size, peer_seconds))
-        for name, (tool, host) in _PEERS.items()
+        for name, (tool, host) in hosts.PEER_TOOLS.items()
     }
     best = min(peers, key=lambda name: peers[name].added)
     return [
-        ours.result(f"The job's extra {_TIME} on a {label} step of {MODULES} modules", at_most),
-        variant.result(f"... ours, {how}"),
+        ours.result(f"The job's extra CPU time on a {label} step of {MODULES} modules", at_most),
+        uncompiled.result("... ours, with the hot path interpreted"),
         *(cost.result(f"... with {name} instead") for name, cost in peers.items()),
         Result("... ours over the best peer's", ours.added / peers[best].added, "x", at_most=1),
     ]
@@ -103,14 +74,8 @@ def _afterwards(size: tuple[int, int], seconds: float) -> list[Result]:
 
 
 def measure(scale: float = 1) -> list[Result]:
-    if not hosts.PEERS.is_dir():
-        raise SystemExit(f"the peers are not in {hosts.PEERS}: `make bench` installs them")
-    if (why := compiled.obstacle()) is not None:
-        raise SystemExit(f"the hot path is not compiled: {why}")
+    hosts.check_set_up()
     short, long = fit(0.003), fit(0.030)
-    if ON_GPU:
-        results = _beside_peers(short, "launch-bound", 3, 10 * scale, 3 * scale)
-        return results + _beside_peers(long, "30 ms", 0.5, 6 * scale, 2 * scale)
     results = _beside_peers(short, "3 ms", 3, 120 * scale, 4 * scale)
     report = _run(hosts.with_allocator, ("job", "tools:OtelGpuWithAllocator"), short, 30 * scale)
     results.append(_Cost.of(report).result("... ours, also reading a simulated allocator", 3))

@@ -15,12 +15,14 @@ from pathlib import Path
 from typing import Any, Final
 
 from benchmarks.harness import clean_environment
+from otel_gpu import compiled
 
 ROOT: Final = Path(__file__).parents[2]
 PEERS: Final = ROOT / "build" / "peers"
 _PHASES: Final = 4
 
 Report = dict[str, Any]  # what a job prints; "seen" is how many of its steps were recorded whole
+Host = Callable[[Sequence[str]], Report]
 
 
 def _environment(folder: str, extra: Mapping[str, str]) -> dict[str, str]:
@@ -122,3 +124,26 @@ def traceml(command: Sequence[str]) -> Report:
         with contextlib.closing(sqlite3.connect(path)) as database:
             steps = database.execute("SELECT events_json FROM step_time_samples").fetchall()
     return report | {"seen": sum(all(phase in step for phase in phases) for (step,) in steps)}
+
+
+PEER_TOOLS: Final[dict[str, tuple[str, Host]]] = {
+    "the stock SDK, a span for each step and phase": ("tools:StockSdk", stock_sdk),
+    "`torchtel`": ("tools:TorchTel", torchtel),
+    "`traceml-ai`": ("tools:TraceMl", traceml),
+    "`torch.profiler`, not counting its stop or export": ("tools:Profiler", alone),
+}
+
+
+def check_set_up() -> None:
+    if not PEERS.is_dir():
+        raise SystemExit(f"the peers are not in {PEERS}: `make build/peers` installs them")
+    if (why := compiled.obstacle()) is not None:
+        raise SystemExit(f"the hot path is not compiled: {why}")
+
+
+def run_checked(host: Host, module: str, arguments: Sequence[str]) -> Report:
+    """A tool that does not record every step has not been measured."""
+    report = host([sys.executable, "-m", f"benchmarks.overhead.{module}", *arguments])
+    if report["seen"] != report["steps"]:
+        raise RuntimeError(f"{arguments[0]} recorded {report['seen']} steps of {report['steps']}")
+    return report

@@ -12,7 +12,7 @@ from typing import Any, Final
 
 from benchmarks.overhead import tools
 from benchmarks.overhead.switch import Switch
-from benchmarks.overhead.training import ON_GPU, Training, clock, count_calls
+from benchmarks.overhead.training import Training, count_calls
 
 TURNS: Final = ("on", "off", "control")
 _TURN_SECONDS: Final = 0.008
@@ -48,17 +48,17 @@ class _Job:
         if on:
             self._tool.start()
         step()  # refills the caches that the switch emptied
-        began = clock()
+        began = time.thread_time()
         for _ in range(steps):
             step()
-        seconds = clock() - began
+        seconds = time.thread_time() - began
         if on:
             self._tool.stop()
             self.recorded += 1 + steps
         return seconds / steps
 
     def turn(self, on: bool, steps: int) -> float:
-        """The seconds that each step takes."""
+        """The stepping thread's CPU seconds for each step."""
         self._switch.set(on)
         return self._run(on, steps)
 
@@ -76,8 +76,6 @@ def measure(tool: tools.Tool, seconds: float) -> dict[str, Any]:
     seen = tool.finish()
     # All of it is put down to the steps with the tool on, even what a timer would do regardless.
     background = (_other_threads() - background) / (job.recorded - earlier)
-    if ON_GPU:  # one of them runs `backward`, and any that delays the step is in its time already
-        background = 0
     return {"times": times, "background": background, "steps": job.recorded, "seen": seen}
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.overhead.training import ON_GPU, Training
+from benchmarks.gpu_check.jobs import spend_allowance
+from benchmarks.overhead.training import Training
 
 
 class Tool:
@@ -44,23 +45,9 @@ class OtelGpu(Tool):
         assert running is not None, "not under the launcher"
         running.uninstrument("torch")
         self._session = running
-        self._captures = running.recorder.captures if ON_GPU else []
-        self.stop()
 
     def install(self) -> None:
-        """As in a long job, the allowance for reading around every early phase is spent."""
         self._session.instrument("torch")
-        allocators, track = self._session.recorder.allocators, self._session.recorder.track()
-        while track and allocators.sources and allocators.affordable():
-            allocators.sample(track)
-
-    def start(self) -> None:
-        for capture in self._captures:
-            capture.resume()
-
-    def stop(self) -> None:
-        for capture in self._captures:
-            capture.pause()
 
 
 class OtelGpuWithAllocator(OtelGpu):
@@ -68,6 +55,10 @@ class OtelGpuWithAllocator(OtelGpu):
         super().__init__(training)
         fake = importlib.import_module("tests.fakes.torch_allocator").FakeAllocator()
         fake.start().allocate(1 << 30)
+
+    def install(self) -> None:
+        super().install()
+        spend_allowance()
 
 
 class StockSdk(Tool):

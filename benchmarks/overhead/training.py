@@ -11,30 +11,20 @@ from typing import Any, Final
 import torch
 
 MODULES: Final = 48
-ON_GPU: Final[bool] = torch.cuda.is_available()
 _BATCH: Final = 4
 _BLOCKS: Final = 15
-
-
-def clock() -> float:
-    """The thread's CPU time; but a GPU's host spins as it waits, so there, the time that passes."""
-    if not ON_GPU:
-        return time.thread_time()
-    torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 class Training:
     """A fetch, a forward through 48 modules (the container and the loss too), backward and SGD."""
 
-    def __init__(self, width: int, rows: int) -> None:
+    def __init__(self, width: int, rows: int, device: str = "cpu") -> None:
         torch.manual_seed(0)
         torch.set_num_threads(1)
         torch.set_flush_denormal(True)  # or the step's time would follow the weights
         nn = torch.nn
         blocks = [(nn.Linear(width, width), nn.LayerNorm(width), nn.GELU()) for _ in range(_BLOCKS)]
         self.model = nn.Sequential(*(x for block in blocks for x in block), nn.Linear(width, width))
-        device = "cuda" if ON_GPU else "cpu"
         self.model.to(device)
         self.loss = nn.MSELoss()
         assert len([*self.model.modules(), self.loss]) == MODULES
@@ -56,17 +46,15 @@ def _seconds(width: int, rows: int) -> float:
     training = Training(width, rows)
     batches, times = iter(training.loader), []
     for _ in range(15):
-        began = clock()
+        began = time.thread_time()
         training.step(batches)
-        times.append(clock() - began)
+        times.append(time.thread_time() - began)
     return statistics.median(times[5:])
 
 
 def fit(seconds: float) -> tuple[int, int]:
     """The width and the rows of a sample that make a step take this long on this machine."""
-    width, rows = (64, 8) if seconds < 0.01 else (1024, 2048) if ON_GPU else (256, 16)
-    if ON_GPU and seconds < 0.01:
-        return width, rows  # it takes as long as its launches do, whatever its size
+    width, rows = (64, 8) if seconds < 0.01 else (256, 16)
     for _ in range(8):
         rows = max(1, round(rows * seconds / _seconds(width, rows)))
     return width, rows
