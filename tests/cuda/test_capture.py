@@ -125,6 +125,23 @@ def test_whole_graphs_on_a_clock_that_cannot_be_replaced(tmp_path):
     assert abs(graph.start - replay.start) < 60e9
 
 
+@pytest.mark.parametrize(("late", "seen"), [(False, ["graph"]), (True, ["kernel"] * 2)])
+def test_whole_graphs_are_never_switched_on_once_a_graph_may_exist(tmp_path, late, seen):
+    source = f"""
+        if {late}:
+            capture.pause()
+        gpu.initialise()
+        gpu.memset(8), gpu.synchronize()
+        if not {late}:
+            capture.pause()
+        capture.resume()
+        gpu.launch_graph(["a", "b"]), gpu.synchronize()
+    """
+    outcome = run_job(source, tmp_path, {"OTEL_GPU_CUDA_GRAPHS": "whole"})
+    assert [span.type for span in outcome.telemetry.of_type("graph", "kernel")] == seen
+    assert len(warnings(outcome, "traced whole only")) == late
+
+
 SHARING = """
     def work(name, duration=10_000):
         with otel_gpu.scope(name):
@@ -264,6 +281,21 @@ def test_the_duty_cycle_rests_and_marks_its_figures(tmp_path):
     counted = [span for span in found.named("call") if "gpu.kernel.count" in span.attributes]
     assert {(s["gpu.kernel.count"], s["gpu.capture.sampled"]) for s in counted} == {(1, True)}
     assert min(point.value for point in found.latest("otel_gpu.capture.coverage")) < 1
+
+
+def test_graphs_that_cupti_reports_while_it_rests_are_no_part_of_the_sample(tmp_path):
+    source = """
+        gpu.initialise()
+        until(lambda: not gpu.is_traced())
+        capture.flush()
+        gpu.launch_graph(["resting"], 111), gpu.synchronize()
+        capture.flush()
+        until(gpu.is_traced)
+        gpu.launch_graph(["sampled"], 222), gpu.synchronize()
+    """
+    env = {"OTEL_GPU_DUTY_CYCLE": "0.5", "OTEL_GPU_CUDA_GRAPHS": "whole"}
+    found = run_job(source, tmp_path, env).telemetry
+    assert [graph["gpu.duration_ns"] for graph in found.of_type("graph")] == [222]
 
 
 def test_a_full_journal_drops_kernels_and_keeps_ranges(tmp_path):

@@ -21,10 +21,12 @@ typedef struct Loan {
     struct Loan *next;
     size_t size;
     int64_t time;
+    bool at_rest;
     _Alignas(16) uint8_t bytes[];
 } Loan;
 
-_Atomic bool buffers_may_refuse;
+_Atomic bool buffers_may_refuse, buffers_resting;
+_Atomic int64_t buffers_wanted_since;
 _Atomic uint64_t buffers_callbacks;
 _Thread_local uint64_t buffers_lent_here;
 /* Under the journal's lock. */
@@ -46,7 +48,7 @@ void buffers_lend(uint8_t **buffer, size_t *size, size_t *max_records) {
         loan = calloc(1, sizeof *loan + wanted);
     }
     if (loan) {
-        *loan = (Loan){lent, wanted, now()};
+        *loan = (Loan){lent, wanted, now(), buffers_resting};
         lent = loan;
         lent_bytes += wanted;
     }
@@ -62,6 +64,12 @@ static Loan **find(const uint8_t *buffer) {
     return link;
 }
 
+/* CUPTI goes on reporting graphs with their kinds disabled. Those are no part of a sample. */
+static int64_t wanted_from(const Loan *loan) {
+    if (!loan->at_rest) return 0;
+    return buffers_wanted_since > loan->time ? buffers_wanted_since : OPEN;
+}
+
 void buffers_take_back(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t used) {
     (void)context, (void)stream, (void)size;
     buffers_callbacks++;
@@ -69,7 +77,7 @@ void buffers_take_back(void *context, uint32_t stream, uint8_t *buffer, size_t s
     Loan *loan = *find(buffer);
     journal_unlock();
     if (!loan) return; /* left over from another client, whose it is to free */
-    decode_buffer(buffer, used);
+    decode_buffer(buffer, used, wanted_from(loan));
     /* XLA's profiler promises CUPTI zeroed buffers, and the promise outlives it. */
     memset(buffer, 0, loan->size);
     journal_lock();

@@ -91,16 +91,16 @@ static void at_exit(void) {
     if (status == STATUS_ATTACHED && !off_limits) run_patiently(finish);
 }
 
-static void open_window(void) {
+static void open_window(bool early) {
     int result =
-        tracing_enable(options[OPTION_REST_MS] ? CAPTURE_STATE_SAMPLING : CAPTURE_STATE_ON);
+        tracing_enable(options[OPTION_REST_MS] ? CAPTURE_STATE_SAMPLING : CAPTURE_STATE_ON, early);
     next_switch = now() + options[OPTION_WINDOW_MS] * MILLISECOND;
     if (!result) return;
     release(0);
     refused(result);
 }
 
-static void claim(void) {
+static void claim(bool early) {
     /* CUPTI starts threads of its own here, and they must not take the program's signals. */
     sigset_t all, before;
     sigfillset(&all);
@@ -110,7 +110,7 @@ static void claim(void) {
     if (result)
         refused(result);
     else
-        open_window();
+        open_window(early);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     /* Each time, to run before CUPTI's own handlers: it may have only now started, or restarted. */
     if (claimed) atexit(at_exit);
@@ -122,7 +122,7 @@ static void follow_duty_cycle(void) {
         tracing_disable();
         next_switch = now() + options[OPTION_REST_MS] * MILLISECOND;
     } else {
-        open_window();
+        open_window(false);
     }
 }
 
@@ -155,7 +155,7 @@ static bool under_another_tool(void) {
     return found;
 }
 
-static void attach(void) {
+static void attach(bool early) {
     char outcome[600];
     uses_cuda = true;
     pthread_mutex_lock(&lock);
@@ -176,7 +176,7 @@ static void attach(void) {
         if (!start_thread(keep_flushing, (void *)++generation))
             fail("no thread could be started");
         else if (!pauses)
-            claim();
+            claim(early);
     }
     pthread_mutex_unlock(&lock);
 }
@@ -218,7 +218,7 @@ void control_configure(void) {
 EXPORT int InitializeInjection(void) {
     int kept = errno;
     control_configure();
-    attach();
+    attach(true);
     errno = kept;
     return 1;
 }
@@ -227,7 +227,7 @@ EXPORT int InitializeInjection(void) {
 EXPORT int otel_gpu_cuda_status(void) {
     control_configure();
     if (status == STATUS_WAITING && options[OPTION_CUPTI] && !off_limits && cuda_is_initialised())
-        attach();
+        attach(false);
     return status;
 }
 
@@ -273,7 +273,7 @@ EXPORT void otel_gpu_cuda_resume(void) {
         if (teardown && !strcmp(teardown, "1"))
             fail("with TEARDOWN_CUPTI=1, the profiler has shut it down");
         else
-            claim();
+            claim(false);
         if (claimed) mark(EVENT_RESUMED, NULL);
     }
     pthread_mutex_unlock(&lock);

@@ -14,7 +14,7 @@ _Atomic bool flush_is_forced;
 enum { RUN = 64, NEIGHBOURS = 8 };
 
 typedef struct {
-    int64_t offset, earliest, latest;
+    int64_t offset, earliest, latest, wanted_from;
     uint64_t bad, unfinished;
 } Pass;
 
@@ -114,6 +114,10 @@ static void decode_call(Pass *pass, void *const *records, size_t count, size_t a
         journal_write(DEVICE_BUFFER, record, call->name, NULL, RESERVED_SLOTS);
 }
 
+static bool is_wanted(const Pass *pass, const Record *work) {
+    return !pass->wanted_from || (int64_t)(work->words[1] - pass->offset) >= pass->wanted_from;
+}
+
 static void decode_records(Pass *pass, void *const *records, size_t count) {
     for (size_t at = 0; at < count && journal_enter(DEVICE_BUFFER);) {
         for (size_t end = at + RUN; at < count && at < end; at++) {
@@ -122,15 +126,16 @@ static void decode_records(Pass *pass, void *const *records, size_t count) {
             const char *name;
             if (kind == KIND_RUNTIME || kind == KIND_DRIVER)
                 decode_call(pass, records, count, at);
-            else if (read_work(records[at], &record, &name) && convert_times(pass, &record, false))
+            else if (read_work(records[at], &record, &name) && is_wanted(pass, &record) &&
+                     convert_times(pass, &record, false))
                 journal_write(DEVICE_BUFFER, record, name, NULL, RESERVED_SLOTS);
         }
         journal_unlock();
     }
 }
 
-void decode_buffer(uint8_t *buffer, size_t used) {
-    Pass pass = {cupti_offset, tracing_began - TOLERANCE, now() + TOLERANCE, 0, 0};
+void decode_buffer(uint8_t *buffer, size_t used, int64_t wanted_from) {
+    Pass pass = {cupti_offset, tracing_began - TOLERANCE, now() + TOLERANCE, wanted_from, 0, 0};
     void *records[1024], *record = NULL;
     int result = used ? 0 : ERROR_MAX_LIMIT_REACHED;
     while (!result) {

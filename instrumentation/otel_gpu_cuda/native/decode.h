@@ -10,4 +10,5 @@ extern _Atomic int64_t tracing_began;
 /* Set during a forced flush, when a record with no end is of work that is still running. */
 extern _Atomic bool flush_is_forced;
 
-void decode_buffer(uint8_t *buffer, size_t used);
+/* Work that began before `wanted_from` is passed over. */
+void decode_buffer(uint8_t *buffer, size_t used, int64_t wanted_from);

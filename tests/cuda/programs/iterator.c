@@ -41,6 +41,6 @@ int main(int count, char **arguments) {
     for (int id = 5; id <= 3000; id++)
         ADD(Kernel, .kind = CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, .name = "kernel", .gridX = id,
             AT(id));
-    decode_buffer(buffer, used);
+    decode_buffer(buffer, used, 0);
     return 0;
 }

@@ -42,7 +42,7 @@ static _Atomic pid_t owner;
 static _Atomic bool torn_down, hung;
 static _Atomic(CUpti_BuffersCallbackRequestFunc) request;
 static _Atomic(CUpti_BuffersCallbackCompleteFunc) complete;
-static _Atomic bool kinds[CUPTI_ACTIVITY_KIND_COUNT], silenced[2][2048], per_thread;
+static _Atomic bool kinds[CUPTI_ACTIVITY_KIND_COUNT], traced[2][2048], per_thread, has_context;
 static _Atomic int64_t offset, correlations, dropped, profiled;
 static _Atomic CUpti_ActivityThreadIdType thread_ids;
 static int64_t free_at[FAKE_DEVICES][64];
@@ -114,7 +114,6 @@ static void deliver(bool forced, bool only_full) {
 }
 
 static void add(const void *record, int64_t busy_until) {
-    if (!kinds[((const CUpti_Activity *)record)->kind]) return;
     uint64_t *times;
     size_t size = shape(record, &times), most;
     Buffer *buffer = buffers;
@@ -153,7 +152,7 @@ static void add_call(const Work *work) {
         .threadId = thread_ids ? (uint32_t)gettid() : (uint32_t)pthread_self(),
         .correlationId = work->correlation,
         .returnValue = work->result};
-    if (!silenced[runtime][id]) add(&call, 0);
+    if (traced[runtime][id]) add(&call, 0);
 }
 
 /* Gives the time at which the work ends. */
@@ -171,7 +170,10 @@ int64_t fake_submit(Work *work) {
     .kind = work->kind, .start = start + shift, .end = end + shift, .deviceId = work->device, \
     .streamId = work->stream, .correlationId = work->correlation
     int64_t until = work->raw_times ? 0 : end;
-    if (work->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL)
+    if (work->kind) has_context = true;
+    if (!kinds[work->kind])
+        ;
+    else if (work->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL)
         add(&(Kernel){COMMON, .name = work->name, .gridX = 70000, .gridY = 3, .gridZ = 2,
                       .blockX = 128, .blockY = 4, .blockZ = 1, .registersPerThread = 40,
                       .staticSharedMemory = 1024, .dynamicSharedMemory = 512},
@@ -234,30 +236,40 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc requ
     return request = requested, complete = completed, CUPTI_SUCCESS;
 }
 
+static CUptiResult switch_kind(CUpti_ActivityKind kind, bool on) {
+    bool runtime = kind == CUPTI_ACTIVITY_KIND_RUNTIME;
+    for (int id = 0; id < 2048 && (runtime || kind == CUPTI_ACTIVITY_KIND_DRIVER); id++)
+        traced[runtime][id] = on;
+    return kinds[kind] = on, CUPTI_SUCCESS;
+}
+
+/* As seen on an H200: without its kind, a call can be enabled only until there is a context. */
+static CUptiResult switch_call(bool runtime, CUpti_CallbackId id, bool on) {
+    bool has_kind = kinds[runtime ? CUPTI_ACTIVITY_KIND_RUNTIME : CUPTI_ACTIVITY_KIND_DRIVER];
+    return traced[runtime][id] = on && (has_kind || !has_context), CUPTI_SUCCESS;
+}
+
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
     ENTER();
     FORBID(!request || kind == CUPTI_ACTIVITY_KIND_KERNEL);
+    FORBID(kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE && has_context); /* as seen on an H200 */
     if (refusal()) return refusal();
-    for (int id = 0;
-         id < 2048 && (kind == CUPTI_ACTIVITY_KIND_RUNTIME || kind == CUPTI_ACTIVITY_KIND_DRIVER);
-         id++)
-        silenced[kind == CUPTI_ACTIVITY_KIND_RUNTIME][id] = false;
-    return kinds[kind] = true, CUPTI_SUCCESS;
+    return switch_kind(kind, true);
 }
 
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
     ENTER();
-    return kinds[kind] = false, CUPTI_SUCCESS;
+    return switch_kind(kind, false);
 }
 
 CUptiResult cuptiActivityEnableDriverApi(CUpti_CallbackId id, uint8_t enable) {
     FORBID(id >= CUPTI_DRIVER_TRACE_CBID_SIZE);
-    return silenced[0][id] = !enable, CUPTI_SUCCESS;
+    return switch_call(false, id, enable);
 }
 
 CUptiResult cuptiActivityEnableRuntimeApi(CUpti_CallbackId id, uint8_t enable) {
     FORBID(id >= CUPTI_RUNTIME_TRACE_CBID_SIZE);
-    return silenced[1][id] = !enable, CUPTI_SUCCESS;
+    return switch_call(true, id, enable);
 }
 
 CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute attribute, size_t *size,
@@ -366,7 +378,7 @@ int fake_profiler_stop(bool like_xla) {
     pthread_mutex_lock(&lock);
     per_thread = false;
     if (like_xla) {
-        for (size_t kind = 0; kind < COUNT(kinds); kind++) kinds[kind] = false;
+        for (size_t kind = 0; kind < COUNT(kinds); kind++) switch_kind(kind, false);
         request = NULL, complete = NULL;
         dropped++; /* as seen on an H200 */
         use_clock(real_time);
