@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,10 @@ from otel_gpu.table import Ids, Ints, Mask
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 # Below this many rows, the simplest way is the fastest.
 _FEW = 200
-_SPARSEST = 8
+# How many slots a table may have for each row, and still beat sorting or hashing.
+_SPARSEST, _SPARSEST_GROUPS = 8, 4
+
+_Scalar = TypeVar("_Scalar", bound=np.generic)
 
 
 def combine(*columns: NDArray[Any]) -> Ids:
@@ -58,6 +62,35 @@ def factorize(keys: NDArray[Any]) -> tuple[Ints, Ints]:
     return examples, rows[example]
 
 
+def group_by(*columns: NDArray[Any]) -> tuple[Ints, Ints]:
+    """`factorize` for the rows of several columns.
+
+    Most columns hold one value or a few small numbers, which index a table with no hashing.
+    """
+    count = len(columns[0])
+    if count < _FEW:
+        return factorize(combine(*columns))
+    ranges = ((column, column.min(), column.max()) for column in columns)
+    varying = [(each, low, int(high) - int(low) + 1) for each, low, high in ranges if low != high]
+    if not varying:
+        return np.zeros(1, np.int64), np.zeros(count, np.int64)
+    size = math.prod(width for _, _, width in varying)
+    if size > _SPARSEST_GROUPS * count:
+        return factorize(combine(*(column for column, _, _ in varying)))
+    # A sum that overflows on the way comes back into range.
+    slots = varying[0][0].astype(np.int64)
+    slots -= varying[0][1].astype(np.int64)
+    for column, low, width in varying[1:]:
+        slots *= width
+        np.add(slots, column, out=slots, dtype=np.int64, casting="unsafe")
+        slots -= low.astype(np.int64)
+    table = np.full(size, -1)
+    table[slots] = np.arange(count)
+    examples = np.sort(table[table >= 0], kind="stable")
+    table[slots[examples]] = np.arange(len(examples))
+    return examples, table.take(slots)
+
+
 def find(keys: NDArray[Any], wanted: NDArray[Any]) -> Ints:
     """For each wanted key, the first row that has it, or -1."""
     if not len(keys) or not len(wanted):
@@ -93,6 +126,54 @@ def most_by(groups: Ints, values: Ints, count: int) -> Ints:
     return most
 
 
+class Runs:
+    """Groups whose rows mostly lie together, so that they can be added up a run at a time."""
+
+    def __init__(self, first: Ints, groups: Ints, length: int) -> None:
+        self.first, self.groups, self._length = first, groups, length
+
+    @classmethod
+    def of(cls, groups: Ints) -> Runs:
+        begins = np.ones(len(groups), np.bool_)
+        np.not_equal(groups[1:], groups[:-1], out=begins[1:])
+        first = begins.nonzero()[0]
+        return cls(first, groups[first], len(groups))
+
+    @property
+    def sizes(self) -> Ints:
+        sizes: Ints = np.concatenate((self.first[1:], [self._length])) - self.first
+        return sizes
+
+    def within(self, larger: Ints) -> Runs:
+        """The same rows in larger groups, given the one that each group is part of."""
+        joined = Runs.of(larger[self.groups])
+        return Runs(self.first[joined.first], joined.groups, self._length)
+
+    def only(self, rows: Ints) -> Runs:
+        """The runs that are left in some of the rows, which must be in rising order."""
+        first = rows.searchsorted(self.first)
+        left = np.concatenate((first[1:], [len(rows)])) > first
+        return Runs(first[left], self.groups[left], len(rows))
+
+    def at(self, rows: Ints) -> Ints:
+        """The groups of some rows."""
+        groups: Ints = self.groups[self.first.searchsorted(rows, "right") - 1]
+        return groups
+
+    def spread(self, by_group: NDArray[_Scalar]) -> NDArray[_Scalar]:
+        """For each row, the value of its group."""
+        return by_group[self.groups].repeat(self.sizes)
+
+    def total(self, values: NDArray[Any], count: int) -> Ints:
+        return total_by(self.groups, np.add.reduceat(values, self.first, dtype=np.int64), count)
+
+    def least(self, values: Ints, count: int) -> Ints:
+        return least_by(self.groups, np.minimum.reduceat(values, self.first), count)
+
+    def most(self, values: Ints, count: int) -> Ints:
+        return most_by(self.groups, np.maximum.reduceat(values, self.first), count)
+
+
 def among(values: NDArray[Any], few: tuple[int, ...]) -> Mask:
     """`np.isin` without its fixed cost, which is most of the time on a table of scopes."""
     found: Mask = values == few[0]
@@ -111,9 +192,10 @@ def rank_within(groups: Ints) -> Ints:
 
 def rows_of(chosen: Mask) -> Ints | slice:
     """The chosen rows: as a slice, which copies nothing, where they lie together."""
-    rows = np.flatnonzero(chosen)
-    together = len(rows) and rows[-1] - rows[0] == len(rows) - 1
-    return slice(rows[0], rows[-1] + 1) if together else rows
+    count = int(np.count_nonzero(chosen))
+    first = int(chosen.argmax()) if count else 0
+    together = count and chosen[first : first + count].all()
+    return slice(first, first + count) if together else chosen.nonzero()[0]
 
 
 def random_ids(count: int) -> Ids:

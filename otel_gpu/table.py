@@ -42,30 +42,35 @@ class Table:
 
     columns: ClassVar[dict[str, Column[Any]]] = {}
     _no_rows: ClassVar[dict[str, NDArray[Any]]] = {}
+    _texts: ClassVar[list[str]] = []
 
     def __init_subclass__(cls) -> None:
         declared = (item for base in reversed(cls.__mro__) for item in vars(base).items())
         cls.columns = {name: value for name, value in declared if isinstance(value, Column)}
         cls._no_rows = {name: np.empty(0, column.dtype) for name, column in cls.columns.items()}
+        cls._texts = [name for name, column in cls.columns.items() if isinstance(column, Text)]
 
     def __init__(self, **values: ArrayLike) -> None:
         if not values:
             self.__dict__ = self._no_rows.copy()
             return
-        if unknown := values.keys() - self.columns.keys():
-            raise TypeError(f"{type(self).__name__} has no column {sorted(unknown)}")
-        arrays = {name: np.asarray(v, self.columns[name].dtype) for name, v in values.items()}
+        columns = self.columns
+        if not values.keys() <= columns.keys():
+            unknown = sorted(values.keys() - columns.keys())
+            raise TypeError(f"{type(self).__name__} has no column {unknown}")
+        arrays = {name: np.asarray(value, columns[name].dtype) for name, value in values.items()}
         lengths = {len(array) for array in arrays.values() if array.ndim}
         if len(lengths) > 1:
             raise ValueError(f"{type(self).__name__} got columns of lengths {sorted(lengths)}")
-        length = lengths.pop() if lengths else 1
-        for name, column in self.columns.items():
+        length, own = lengths.pop() if lengths else 1, {}
+        for name, column in columns.items():
             array = arrays.get(name)
             if array is None or not array.ndim:
                 value = column.default if array is None else array
                 array = np.empty(length, column.dtype)
-                array[:] = value
-            setattr(self, name, array)
+                array.fill(value)
+            own[name] = array
+        self.__dict__ = own
 
     @classmethod
     def _wrap(cls: type[_Table], arrays: dict[str, NDArray[Any]]) -> _Table:
@@ -74,11 +79,11 @@ class Table:
         return table
 
     def __len__(self) -> int:
-        return len(next(iter(vars(self).values())))
+        return len(next(iter(self.__dict__.values())))
 
     def __getitem__(self: _Table, rows: Rows) -> _Table:
         if not isinstance(rows, slice) and rows.dtype == np.bool_:
-            rows = np.flatnonzero(rows)
+            rows = rows.nonzero()[0]
         if not isinstance(rows, slice) and not len(rows):
             return type(self)()
         return self._wrap({name: array[rows] for name, array in vars(self).items()})
@@ -92,24 +97,21 @@ class Table:
         filled = [table for table in tables if len(table)]
         if len(filled) <= 1:
             return filled[0] if filled else tables[0] if tables else cls()
-        return cls._wrap(
-            {name: np.concatenate([vars(table)[name] for table in filled]) for name in cls.columns}
-        )
+        parts = [vars(table) for table in filled]
+        columns = zip(*([part[name] for name in cls.columns] for part in parts), strict=True)
+        return cls._wrap(dict(zip(cls.columns, map(np.concatenate, columns), strict=True)))
 
     def texts(self) -> list[NDArray[np.int32]]:
         """The columns that point into a list of strings."""
-        return [vars(self)[n] for n, column in self.columns.items() if isinstance(column, Text)]
+        return [vars(self)[name] for name in self._texts]
 
     def with_strings(self: _Table, positions: NDArray[np.int32]) -> _Table:
         """The same rows for another list of strings, given where each old string now is."""
-        return self._wrap(
-            {
-                name: positions.take(array)
-                if isinstance(self.columns[name], Text) and array.any()
-                else array
-                for name, array in vars(self).items()
-            }
-        )
+        arrays = vars(self).copy()
+        for name in self._texts:
+            if np.count_nonzero(arrays[name]):
+                arrays[name] = positions.take(arrays[name])
+        return self._wrap(arrays)
 
 
 class Traced(Table):
