@@ -4,141 +4,176 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from otel_gpu import batch as tables
-from otel_gpu.arrays import factorize
+from otel_gpu.arrays import group_by
 from otel_gpu.batch import Batch, Capture, Device, Link, Mark, Name
 from otel_gpu.journal.format import Record
 from otel_gpu.kinds import UNKNOWN, SpanType
-from otel_gpu.table import Ids, Ints, Strings
+from otel_gpu.table import Ids, Ints, Strings, Table, Text
+
+# Records are turned into columns this many at a time, which the processor's cache holds.
+_BLOCK = 4096
+_ALL_ONES = 0xFFFFFFFF  # in half a word, this means unknown
+
+_Table = TypeVar("_Table", bound=Table)
+
+
+class _Field(NamedTuple):
+    """What lies at `position`, when a word is seen as several of the NumPy type `kind`."""
+
+    word: int
+    kind: str = "u8"
+    position: int = 0
+
+    def of(self, words: Ids) -> NDArray[Any]:
+        fields = words.view(self.kind)
+        return fields[:, self.word * fields.shape[1] // 8 + self.position]
+
+
+_WORD = [_Field(word) for word in range(7)]
+_LOW, _HIGH = ([_Field(word, "u4", half) for word in range(7)] for half in (0, 1))
+_SUB, _SMALL, _STRING = _Field(0, "u1", 1), _Field(0, "u2", 1), _HIGH[0]
 
 
 class _Records:
-    """Records of one kind, a row each."""
+    """Some rows of `words`, which are records of one kind."""
 
-    def __init__(self, words: Ids, text: Callable[[int], str], into: Strings) -> None:
-        self._words, self._text, self._into = words, text, into
+    def __init__(self, words: Ids, rows: Ints, text: Callable[[int], str], into: Strings) -> None:
+        self._words, self._rows, self._text, self._into = words, rows, text, into
 
-    def word(self, index: int) -> Ids:
-        return self._words[:, index].copy()
+    def table(self, kind: type[_Table], /, **fields: _Field) -> _Table:
+        """With those fields as its columns. Strings become positions in the batch's list."""
+        rows = self._rows
+        columns = {name: np.empty(len(rows), kind.columns[name].dtype) for name in fields}
+        block = np.empty((min(len(rows), _BLOCK), 8), np.uint64)
+        copies = [(field.of(block), columns[name]) for name, field in fields.items()]
+        for first in range(0, len(rows), _BLOCK):
+            some = rows[first : first + _BLOCK]
+            # In its default mode, `take` would fill a copy of the block first.
+            self._words.take(some, axis=0, out=block[: len(some)], mode="clip")
+            for values, column in copies:
+                column[first : first + _BLOCK] = values[: len(some)]
+        for name in fields:
+            if isinstance(kind.columns[name], Text):
+                self._look_up(columns[name])
+        return kind(**columns)
 
-    def signed(self, index: int) -> Ints:
-        return self.word(index).view(np.int64)
+    def _look_up(self, column: NDArray[np.int32]) -> None:
+        """Replace the ids of strings with their positions."""
+        identities = column.view(np.uint32)
+        if (identities == identities[0]).all():
+            column.fill(self._into.add(self._text(int(identities[0]))))
+        else:
+            examples, groups = group_by(identities)
+            positions = self._into.add_all(map(self._text, identities[examples].tolist()))
+            positions.take(groups, out=column, mode="clip")
 
-    def part(self, index: int, kind: str, position: int) -> NDArray[Any]:
-        """The field at `position`, when a word is seen as several of the NumPy type `kind`."""
-        fields = self._words.view(kind)
-        return fields[:, index * fields.shape[1] // 8 + position].copy()
+    def values(self, field: _Field) -> list[int]:
+        values: list[int] = field.of(self._words)[self._rows].tolist()
+        return values
 
-    def optional(self, index: int, position: int, unknown: int = -1) -> Ints:
-        """A half of a word, in which all ones means unknown."""
-        values = self.part(index, "u4", position)
-        wide = values.astype(np.int64)
-        wide[values == 0xFFFFFFFF] = unknown
-        return wide
+    def signed(self, word: int) -> list[int]:
+        return self.values(_Field(word, "i8"))
 
-    @property
-    def sub(self) -> NDArray[Any]:
-        return self.part(0, "u1", 1)
-
-    @property
-    def small(self) -> NDArray[Any]:
-        return self.part(0, "u2", 1)
-
-    def strings(self, index: int = 0) -> NDArray[np.int32]:
-        """The strings in a word's high half, as positions in the batch's list."""
-        identities = self.part(index, "u4", 1)
-        if not identities.any():
-            return identities.view(np.int32)
-        examples, groups = factorize(identities)
-        return self._into.add_all(map(self._text, identities[examples].tolist()))[groups]
-
-    def texts(self, index: int = 0) -> list[str]:
-        return [self._text(identity) for identity in self.part(index, "u4", 1).tolist()]
+    def texts(self, field: _Field = _STRING) -> list[str]:
+        return [self._text(identity) for identity in self.values(field)]
 
 
 def _scopes(records: _Records, batch: Batch) -> None:
-    new = tables.Scopes(
-        type=records.sub,
-        flags=records.small,
-        name=records.strings(),
-        start=records.signed(1),
-        span=records.word(2),
-        parent=records.word(3),
-        trace_high=records.word(4),
-        trace_low=records.word(5),
-        thread=records.part(6, "u4", 0),
-        attributes=records.strings(6),
+    new = records.table(
+        tables.Scopes,
+        type=_SUB,
+        flags=_SMALL,
+        name=_STRING,
+        start=_WORD[1],
+        span=_WORD[2],
+        parent=_WORD[3],
+        trace_high=_WORD[4],
+        trace_low=_WORD[5],
+        thread=_LOW[6],
+        attributes=_HIGH[6],
     )
     batch.scopes = tables.Scopes.concat([batch.scopes, new])
 
 
 def _ends(records: _Records, batch: Batch) -> None:
-    new = tables.Ends(
-        flags=records.small,
-        error=records.strings(),
-        end=records.signed(1),
-        span=records.word(2),
-        allocated_before=records.signed(3),
-        allocated=records.signed(4),
-        reserved=records.signed(5),
-        peak=records.signed(6),
+    new = records.table(
+        tables.Ends,
+        flags=_SMALL,
+        error=_STRING,
+        end=_WORD[1],
+        span=_WORD[2],
+        allocated_before=_WORD[3],
+        allocated=_WORD[4],
+        reserved=_WORD[5],
+        peak=_WORD[6],
     )
     batch.ends = tables.Ends.concat([batch.ends, new])
 
 
 def _notes(records: _Records, batch: Batch) -> None:
-    new = tables.Notes(attributes=records.strings(), number=records.signed(1), span=records.word(2))
+    new = records.table(tables.Notes, attributes=_STRING, number=_WORD[1], span=_WORD[2])
     batch.notes = tables.Notes.concat([batch.notes, new])
 
 
 def _moves(records: _Records, batch: Batch) -> None:
-    new = tables.Moves(
-        flags=records.small,
-        span=records.word(2),
-        parent=records.word(3),
-        trace_high=records.word(4),
-        trace_low=records.word(5),
+    new = records.table(
+        tables.Moves,
+        flags=_SMALL,
+        span=_WORD[2],
+        parent=_WORD[3],
+        trace_high=_WORD[4],
+        trace_low=_WORD[5],
     )
     batch.moves = tables.Moves.concat([batch.moves, new])
 
 
 def _launches(records: _Records, batch: Batch) -> None:
-    new = tables.Launches(
-        kind=records.sub,
-        name=records.strings(),
-        start=records.signed(1),
-        end=records.signed(2),
-        correlation=records.signed(3),
-        thread=records.part(6, "u4", 0),
+    new = records.table(
+        tables.Launches,
+        kind=_SUB,
+        name=_STRING,
+        start=_WORD[1],
+        end=_WORD[2],
+        correlation=_WORD[3],
+        thread=_LOW[6],
     )
     batch.launches = tables.Launches.concat([batch.launches, new])
 
 
 def _activities(records: _Records, batch: Batch) -> None:
-    new = tables.Activities(
-        type=records.sub,
-        device=records.part(0, "i2", 1),
-        name=records.strings(),
-        start=records.signed(1),
-        end=records.signed(2),
-        correlation=records.part(3, "u4", 0),
-        stream=records.optional(3, 1),
-        grid_x=records.part(4, "u4", 0),
-        grid_y=records.part(4, "u2", 2),
-        grid_z=records.part(4, "u2", 3),
-        block_x=records.part(5, "u2", 0),
-        block_y=records.part(5, "u2", 1),
-        block_z=records.part(5, "u2", 2),
-        registers=records.part(5, "i2", 3),
-        shared_bytes=records.part(6, "i4", 0),
-        attributes=records.strings(6),
+    new = records.table(
+        tables.Activities,
+        type=_SUB,
+        device=_Field(0, "i2", 1),
+        name=_STRING,
+        start=_WORD[1],
+        end=_WORD[2],
+        correlation=_LOW[3],
+        stream=_HIGH[3],
+        grid_x=_LOW[4],
+        grid_y=_Field(4, "u2", 2),
+        grid_z=_Field(4, "u2", 3),
+        block_x=_Field(5, "u2", 0),
+        block_y=_Field(5, "u2", 1),
+        block_z=_Field(5, "u2", 2),
+        registers=_Field(5, "i2", 3),
+        shared_bytes=_Field(6, "i4", 0),
+        attributes=_HIGH[6],
     )
-    rest = np.flatnonzero(new.type != SpanType.KERNEL)
+    new.stream[new.stream == _ALL_ONES] = -1
+    if len(rest := np.flatnonzero(new.type != SpanType.KERNEL)):
+        _as_transfers(new, rest)
+    batch.activities = tables.Activities.concat([batch.activities, new])
+
+
+def _as_transfers(new: tables.Activities, rest: Ints) -> None:
+    """Where a kernel has its launch figures, the rest have a size and a direction."""
     sizes = new.grid_x[rest] | new.grid_y[rest].astype(np.int64) << 32
     sizes |= new.grid_z[rest].astype(np.int64) << 48
     new.bytes[rest] = np.where(new.type[rest] == SpanType.GRAPH, UNKNOWN, sizes)
@@ -146,48 +181,47 @@ def _activities(records: _Records, batch: Batch) -> None:
     new.registers[rest] = new.shared_bytes[rest] = -1
     for column in (new.grid_x, new.grid_y, new.grid_z, new.block_x, new.block_y, new.block_z):
         column[rest] = 0
-    batch.activities = tables.Activities.concat([batch.activities, new])
 
 
 def _memory(records: _Records, batch: Batch) -> None:
-    new = tables.Memory(
-        device=records.small,
-        time=records.signed(1),
-        allocated=records.signed(2),
-        reserved=records.signed(3),
-        peak=records.signed(4),
-        fragmented=records.signed(5),
-        retries=records.optional(6, 0, UNKNOWN),
-        ooms=records.optional(6, 1, UNKNOWN),
+    new = records.table(
+        tables.Memory,
+        device=_SMALL,
+        time=_WORD[1],
+        allocated=_WORD[2],
+        reserved=_WORD[3],
+        peak=_WORD[4],
+        fragmented=_WORD[5],
+        retries=_LOW[6],
+        ooms=_HIGH[6],
     )
+    for column in (new.retries, new.ooms):
+        column[column == _ALL_ONES] = UNKNOWN
     batch.memory = tables.Memory.concat([batch.memory, new])
 
 
 def _links(records: _Records, batch: Batch) -> None:
-    words = (records.word(index).tolist() for index in (2, 3, 4, 5))
-    for span, target, high, low in zip(*words, strict=True):
+    for span, target, high, low in zip(*map(records.values, _WORD[2:6]), strict=True):
         batch.links.append(Link(span, high << 64 | low, target))
 
 
 def _marks(records: _Records, batch: Batch) -> None:
-    times, threads = records.signed(1).tolist(), records.part(6, "u4", 0).tolist()
-    ours = (records.sub == 1).tolist()
-    batch.marks += map(Mark, times, threads, records.texts(), records.texts(6), ours)
+    times, threads = records.signed(1), records.values(_LOW[6])
+    ours = [sub == 1 for sub in records.values(_SUB)]
+    batch.marks += map(Mark, times, threads, records.texts(), records.texts(_HIGH[6]), ours)
 
 
 def _names(records: _Records, batch: Batch) -> None:
-    keys, times = records.signed(2).tolist(), records.signed(1).tolist()
-    batch.names += map(Name, records.sub.tolist(), keys, times, records.texts())
+    keys, times = records.signed(2), records.signed(1)
+    batch.names += map(Name, records.values(_SUB), keys, times, records.texts())
 
 
 def _captures(records: _Records, batch: Batch) -> None:
-    batch.captures += map(
-        Capture, records.sub.tolist(), records.signed(1).tolist(), records.texts()
-    )
+    batch.captures += map(Capture, records.values(_SUB), records.signed(1), records.texts())
 
 
 def _devices(records: _Records, batch: Batch) -> None:
-    for index, text in zip(records.small.tolist(), records.texts(), strict=True):
+    for index, text in zip(records.values(_SMALL), records.texts(), strict=True):
         try:
             device = Device(**json.loads(text))
         except (ValueError, TypeError):
@@ -215,10 +249,12 @@ _DECODERS = {
 def decode(words: Ids, text: Callable[[int], str], batch: Batch, strings: Strings) -> None:
     """Add one writer's records to a batch whose list of strings is `strings.values`."""
     kinds = words.view(np.uint8)[:, 0].copy()
-    common = (kinds == Record.LAUNCH) | (kinds == Record.ACTIVITY)
-    for kind in (Record.LAUNCH, Record.ACTIVITY, *set(kinds[~common].tolist())):
-        rows = np.flatnonzero(kinds == kind)
+    rare = np.flatnonzero((kinds != Record.LAUNCH) & (kinds != Record.ACTIVITY))
+    rare_kinds = kinds[rare]
+    by_kind = {kind: np.flatnonzero(kinds == kind) for kind in (Record.LAUNCH, Record.ACTIVITY)}
+    by_kind |= {kind: rare[rare_kinds == kind] for kind in set(rare_kinds.tolist())}
+    for kind, rows in by_kind.items():
         if kind not in _DECODERS:
             batch.dropped["bad_record"] = batch.dropped.get("bad_record", 0) + len(rows)
         elif len(rows):
-            _DECODERS[kind](_Records(words.take(rows, axis=0), text, strings), batch)
+            _DECODERS[kind](_Records(words, rows, text, strings), batch)

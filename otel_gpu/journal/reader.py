@@ -72,7 +72,7 @@ class _Writer:
 
     def holds_lock(self) -> bool:
         try:
-            with open(self._folder / f"{self.stem}.strings", "rb", buffering=0) as file:
+            with open(f"{self._folder}/{self.stem}.strings", "rb", buffering=0) as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             return isinstance(error, BlockingIOError)

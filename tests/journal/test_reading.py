@@ -12,6 +12,7 @@ from otel_gpu.journal.files import UNREADABLE
 from otel_gpu.journal.format import About, Header, Record
 from otel_gpu.journal.reader import Reader
 from otel_gpu.journal.writer import Writer
+from otel_gpu.kinds import UNKNOWN, SpanType
 
 SLOTS = 1024
 
@@ -45,6 +46,32 @@ def test_every_record_is_read_or_counted_as_the_ring_wraps_and_overflows(seed, t
         assert lost == len(burst) - len(accepted)
         overflowed |= bool(lost)
     assert overflowed
+
+
+def test_launches_and_activities_keep_their_fields_over_many_blocks(tmp_path):
+    writer, numbers = open_writer(tmp_path), range(1, 10_000)
+    buffer, strings = writer.acquire(4 << 20), writer.strings
+    for n in numbers:
+        buffer.write(Record.LAUNCH | strings["launch"], n, n + 1, n, 0, 0, 2**32 - n)
+        kind, stream = (SpanType.KERNEL, 7) if n % 9 else (SpanType.MEMSET, 2**32 - 1)
+        tag = Record.ACTIVITY | kind << 8 | n % 3 << 16 | strings[f"name {n % 50}"]
+        buffer.write(tag, n + 2, n + 3, n | stream << 32, n | 2 << 32, 4 | 9 << 48, 1024)
+    [batch] = Reader(tmp_path).poll()
+
+    def rows(table, *columns):
+        names = [batch.strings[name] for name in table.name]
+        return list(zip(names, *(vars(table)[each].tolist() for each in columns), strict=True))
+
+    assert rows(batch.launches, "start", "end", "correlation", "thread") == [
+        ("launch", n, n + 1, n, 2**32 - n) for n in numbers
+    ]
+    assert rows(batch.activities, "device", "start", "end", "correlation") == [
+        (f"name {n % 50}", n % 3, n + 2, n + 3, n) for n in numbers
+    ]
+    figures = rows(batch.activities, "stream", "grid_x", "grid_y", "block_x", "registers", "bytes")
+    assert [row[1:] for row in figures] == [
+        (7, n, 2, 4, 9, UNKNOWN) if n % 9 else (-1, 0, 0, 0, -1, n | 2 << 32) for n in numbers
+    ]
 
 
 def test_threads_write_while_the_reader_reads(tmp_path):
