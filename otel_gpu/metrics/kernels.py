@@ -8,10 +8,10 @@ from otel_gpu.arrays import least_by, most_by, rows_of, total_by
 from otel_gpu.conventions import attributes as names
 from otel_gpu.conventions import metrics
 from otel_gpu.kinds import SpanType
-from otel_gpu.metrics.series import Labels, Series, labels_of
+from otel_gpu.metrics.series import Labels, Number, Series, labels_of
 from otel_gpu.pipeline import intervals
 from otel_gpu.pipeline.join import Work
-from otel_gpu.pipeline.kernel_groups import DIRECTIONS, Grouped
+from otel_gpu.pipeline.kernel_groups import DIRECTIONS, Group, Grouped, Label
 from otel_gpu.pipeline.naming import Naming
 from otel_gpu.table import Ints
 
@@ -40,9 +40,11 @@ class _Union:
         self.length = 0
 
     def add(self, start: Ints, end: Ints) -> None:
+        """Add intervals that are `disjoint` among themselves."""
         if not len(start):
             return
-        pieces, earliest = self._pieces, start.min()
+        pieces, earliest = self._pieces, start[0]
+        fresh = len(start)
         while pieces and pieces[-1][1][-1] > earliest:
             old_start, old_end = pieces.pop()
             cut = int(np.searchsorted(old_end, earliest, "right"))
@@ -50,11 +52,39 @@ class _Union:
             start, end = np.append(old_start[cut:], start), np.append(old_end[cut:], end)
             if cut:
                 pieces.append((old_start[:cut], old_end[:cut]))
-        start, end = intervals.merge(start, end)
+        if len(start) > fresh:
+            start, end = intervals.disjoint(start, end)
         self.length += int((end - start).sum())
         pieces.append((start, end))
         while pieces[0][1][-1] < end[-1] - _REMEMBER_NS:
             del pieces[0]
+
+
+class _DeviceKernels:
+    """The series of the kernels on one device."""
+
+    def __init__(self, series: Series, labels: Labels) -> None:
+        self._series, self.labels = series, labels
+        # Only for names that have series of their own, and so bounded like those.
+        self._counters: dict[tuple[Label, str], tuple[Number, Number]] = {}
+
+    def count(self, group: Group, nanoseconds: int) -> None:
+        key = group.label, group.stream_name
+        launches, time = self._counters.get(key) or self._look_up(*key)
+        launches.value += group.size
+        time.value += nanoseconds / 1e9
+
+    def _look_up(self, label: Label, stream: str) -> tuple[Number, Number]:
+        series = self._series
+        wanted = (*self.labels, (names.CATEGORY, label.category), (names.KERNEL_NAME, label.name))
+        labels = series.admit((*wanted, (names.STREAM_NAME, stream)) if stream else wanted, 2)
+        found = (
+            series.number(metrics.KERNEL_LAUNCHES, labels),
+            series.number(metrics.KERNEL_TIME, labels),
+        )
+        if series.has_admitted(labels):
+            self._counters[label, stream] = found
+        return found
 
 
 class KernelMetrics:
@@ -62,6 +92,7 @@ class KernelMetrics:
         self._series, self._naming = series, naming
         # By device: compute, then with collectives, then with copies too.
         self._unions: dict[int, list[_Union]] = {}
+        self._devices: dict[Labels, _DeviceKernels] = {}
         self._reported: dict[tuple[int, str], int] = {}
 
     def add(self, grouped: Grouped) -> None:
@@ -72,41 +103,45 @@ class KernelMetrics:
         time = total_by(group, duration, len(groups))
         copies = np.flatnonzero(work.type == SpanType.MEMCPY)
         copied = total_by(group[copies], np.maximum(work.bytes[copies], 0), len(groups)).tolist()
-        devices: dict[tuple[int, str], Labels] = {}
-        histograms: dict[Labels, int] = {}
-        histogram_of = np.full(len(groups), -1)
+        devices: dict[tuple[int, str], _DeviceKernels] = {}
+        histograms: dict[tuple[_DeviceKernels, str], int] = {}
+        histogram_of, times = [-1] * len(groups), time.tolist()
         # The costliest first: they get the series that are left.
         for at in np.argsort(-time).tolist():
             each = groups[at]
-            device = devices.get((each.device, each.device_name))
-            if device is None:
-                device = device_labels(each.device, each.device_name, self._naming)
-                device = devices[each.device, each.device_name] = series.admit(device, 3)
+            place = each.device, each.device_name
+            device = devices.get(place) or devices.setdefault(place, self._device(*place))
             if each.type == SpanType.KERNEL:
-                category = (*device, (names.CATEGORY, each.label.category))
+                category = device, each.label.category
                 histogram_of[at] = histograms.setdefault(category, len(histograms))
-                labels = (*category, (names.KERNEL_NAME, each.label.name))
-                if each.stream_name:
-                    labels += ((names.STREAM_NAME, each.stream_name),)
-                labels = series.admit(labels, 2)
-                series.add(metrics.KERNEL_LAUNCHES, labels, each.size)
-                series.add(metrics.KERNEL_TIME, labels, int(time[at]) / 1e9)
+                device.count(each, times[at])
             elif each.type == SpanType.MEMCPY and copied[at]:
-                direction = DIRECTIONS.get(each.direction) or "unknown"
-                series.add(metrics.COPY_IO, (*device, (names.DIRECTION, direction)), copied[at])
-        self._add_durations(list(histograms), histogram_of, group, duration, time)
-        for index, labels in {index: labels for (index, _), labels in devices.items()}.items():
-            self._add_busy(index, labels, work, len(devices) == 1)
+                direction = (names.DIRECTION, DIRECTIONS.get(each.direction) or "unknown")
+                series.add(metrics.COPY_IO, (*device.labels, direction), copied[at])
+        labels = [(*device.labels, (names.CATEGORY, name)) for device, name in histograms]
+        self._add_durations(labels, np.array(histogram_of), group, duration, time)
+        for index, device in {index: each for (index, _), each in devices.items()}.items():
+            self._add_busy(index, device.labels, work, len(devices) == 1)
+
+    def _device(self, index: int, name: str) -> _DeviceKernels:
+        labels = self._series.admit(device_labels(index, name, self._naming), 3)
+        if labels not in self._devices:
+            self._devices[labels] = _DeviceKernels(self._series, labels)
+        return self._devices[labels]
 
     def _add_durations(
         self, histograms: list[Labels], histogram_of: Ints, group: Ints, duration: Ints, time: Ints
     ) -> None:
-        width, count = len(_BOUNDS_NS) + 1, len(histogram_of)
-        bucket = np.zeros(len(duration), np.uint8)
-        for bound in _BOUNDS_NS.tolist():  # quicker than a binary search over so few
-            bucket += duration > bound
-        buckets = np.bincount(group * width + bucket, minlength=count * width).reshape(count, width)
+        count = len(histogram_of)
         least, most = least_by(group, duration, count), most_by(group, duration, count)
+        first, last = _BOUNDS_NS.searchsorted((least.min(), most.max())).tolist()
+        bucket = np.full(len(duration), first, np.uint8)
+        for bound in _BOUNDS_NS[first:last].tolist():  # quicker than a binary search over so few
+            bucket += (duration > bound).view(np.uint8)
+        width = len(_BOUNDS_NS) + 1
+        cells = group * width
+        cells += bucket
+        buckets = np.bincount(cells, minlength=count * width).reshape(count, width)
         for position, labels in enumerate(histograms):
             rows = histogram_of == position
             figures = (
@@ -127,9 +162,13 @@ class KernelMetrics:
         here = np.ones(len(work), np.bool_) if only_device else work.device == index
         below = 0
         layers = (here & kernel & ~work.collective, here & kernel, here)
+        size, pieces = -1, (work.start, work.end)
         for name, union, chosen in zip(_LAYERS, unions, layers, strict=True):
-            rows = rows_of(chosen)
-            union.add(work.start[rows], work.end[rows])
+            # Each layer includes the one before, and often has nothing more.
+            if size < (size := int(np.count_nonzero(chosen))):
+                rows = rows_of(chosen)
+                pieces = intervals.disjoint(work.start[rows], work.end[rows])
+            union.add(*pieces)
             # Compute that arrives late may cover what had counted as exposed; counters never fall.
             more = max(union.length - below - self._reported.get((index, name), 0), 0)
             self._reported[index, name] = self._reported.get((index, name), 0) + more

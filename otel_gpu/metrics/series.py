@@ -35,6 +35,11 @@ def attributes_of(common: Attributes, labels: Labels) -> Attributes:
     return {**common, **{key: clip(v) if isinstance(v, str) else v for key, v in labels}}
 
 
+@dataclass(slots=True)
+class Number:
+    value: int | float = 0
+
+
 @dataclass
 class Histogram:
     buckets: NDArray[np.int64]
@@ -57,8 +62,8 @@ class Series:
         ) = None
         self._room = limit - _RESERVED
         self._admitted: set[Labels] = set()
-        self._values: dict[tuple[Metric, Labels], int | float | Histogram] = {}
-        self._readings: list[tuple[Metric, Labels, int, int | float]] = []
+        self._values: dict[tuple[Metric, Labels], Number | Histogram] = {}
+        self._readings: list[tuple[Metric, Labels, int, Number]] = []
         self._sent: dict[tuple[str, Labels], int] = {}
 
     def admit(self, labels: Labels, series: int = 1) -> Labels:
@@ -71,18 +76,27 @@ class Series:
             return labels
         return tuple((key, OTHER if key in _FREE_TEXT else value) for key, value in labels)
 
+    def has_admitted(self, labels: Labels) -> bool:
+        return labels in self._admitted
+
+    def number(self, metric: Metric, labels: Labels) -> Number:
+        """A counter or a gauge, for a caller that would otherwise look it up again and again."""
+        value = self._values.get((metric, labels))
+        if value is None:
+            value = self._values[metric, labels] = Number()
+        assert isinstance(value, Number)
+        return value
+
     def add(self, metric: Metric, labels: Labels, amount: int | float) -> None:
-        value = self._values.get((metric, labels), 0)
-        assert not isinstance(value, Histogram)
-        self._values[metric, labels] = value + amount
+        self.number(metric, labels).value += amount
 
     def set(self, metric: Metric, labels: Labels, value: int | float) -> None:
         """A value that holds until it is set again."""
-        self._values[metric, labels] = value
+        self.number(metric, labels).value = value
 
     def read(self, metric: Metric, labels: Labels, time: int, value: int | float) -> None:
         """A value that was true at one time. It is sent once."""
-        self._readings.append((metric, labels, time, value))
+        self._readings.append((metric, labels, time, Number(value)))
 
     def histogram(self, metric: Metric, labels: Labels) -> Histogram:
         value = self._values.get((metric, labels))
@@ -114,7 +128,7 @@ class Series:
         """Every series' point. Times are moved by `offset`, and `common` labels are added."""
         readings, self._readings = self._readings, []
         values = ((metric, labels, time, value) for (metric, labels), value in self._values.items())
-        everything: Iterable[tuple[Metric, Labels, int, int | float | Histogram]] = (
+        everything: Iterable[tuple[Metric, Labels, int, Number | Histogram]] = (
             *readings,
             *values,
         )
@@ -128,5 +142,5 @@ class Series:
                 points.append(Point(*fields, spread, value.exemplars))
                 value.exemplars = []
             else:
-                points.append(Point(*fields, value))
+                points.append(Point(*fields, value.value))
         return points

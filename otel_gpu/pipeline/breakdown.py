@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from otel_gpu.arrays import least_by, most_by, total_by
+from otel_gpu.arrays import total_by
 from otel_gpu.kinds import UNKNOWN, Flag, SpanType
 from otel_gpu.output.steps import PHASES, StepRows
 from otel_gpu.pipeline import forest, intervals
 from otel_gpu.pipeline.release import Release
 from otel_gpu.pipeline.totals import Totals
-from otel_gpu.table import Ints, Mask
+from otel_gpu.table import Ints, Mask, Rows
 
 # A copy to pageable memory does its own waiting, just ahead of the call that synchronises.
 WAIT_SLACK_NS = 100_000
@@ -85,16 +85,14 @@ class Breakdown:
     def _device_time(self, release: Release, totals: Totals, figures: Figures, known: Mask) -> None:
         steps, work, order, count = figures.steps, release.work, totals.order, len(figures.steps)
         start, end = work.start[order], work.end[order]
-        step = (figures.of_scope % (count + 1))[release.owner[order]]  # `count` for none
+        runs = totals.owners.within(figures.of_scope % (count + 1))  # `count` for no step
         collective = work.collective[order]
         kernel = ((work.type == SpanType.KERNEL) | (work.type == SpanType.GRAPH))[order]
-        alone = (end - start) * ~totals.crowded
-        crowded = np.flatnonzero(totals.crowded)
 
         def union(chosen: Mask) -> Ints:
-            rows = crowded[chosen[crowded]]
-            shared = intervals.union_by(step[rows], start[rows], end[rows], count + 1)
-            return (shared + total_by(step, alone * chosen, count + 1))[:count]
+            rows = np.flatnonzero(chosen)
+            edges = start.take(rows), end.take(rows)
+            return intervals.union_by_runs(runs.only(rows), *edges, count + 1)[:count]
 
         compute = kernels = union(kernel & ~collective)
         communication = np.zeros(count, np.int64)
@@ -103,10 +101,10 @@ class Breakdown:
             communication = union(collective)
 
         # The device runs behind the host, so a step's turn begins when its predecessor's work ends.
-        last = most_by(step, end, count + 1)[:count]
+        last = runs.most(end, count + 1)[:count]
         free = np.maximum.accumulate(np.append(self._device_free, last))
         self._device_free = int(free[-1])
-        first = least_by(step, start, count + 1)[:count]
+        first = runs.least(start, count + 1)[:count]
         low = np.maximum(steps.start, np.minimum(free[:-1], first))
         high = np.maximum(np.maximum(steps.end, last), low)
         values = {
@@ -114,7 +112,7 @@ class Breakdown:
             "communication": communication,
             "exposed_communication": kernels - compute,
             "copies": totals.busy[figures.rows] - kernels,
-            **_idle(release, figures, start, end, work.launched[order], low, high),
+            **_idle(release, figures, *totals.union, work.launched[order], low, high),
         }
         for name, column in values.items():
             setattr(steps, name, np.where(known, column, UNKNOWN))
@@ -129,40 +127,39 @@ def _idle(
     low: Ints,
     high: Ints,
 ) -> dict[str, Ints]:
-    """The gaps between activities (given in order of their start) in each step, by cause."""
-    gap_start = np.append(min(low.min(), start.min(initial=low[0])), np.maximum.accumulate(end))
-    gap_end = np.append(start, max(high.max(), gap_start[-1]))
-    gaps = np.flatnonzero(gap_end > gap_start)
-    gap_start, gap_end = gap_start[gaps], gap_end[gaps]
+    """The gaps in each step, by cause, given the `disjoint` intervals of the activities."""
+    # One before each activity and one after the last, though some are empty.
+    gap_start = np.concatenate(([start[:1].min(initial=low.min())], end))
+    gap_end = np.concatenate((start, [max(high.max(), gap_start[-1])]))
     # A gap is the host's doing if it launched the next activity only after the device ran dry.
-    late = np.append(launched, high.max())[gaps] >= gap_start
+    late = np.append(launched >= gap_start[:-1], high.max() >= gap_start[-1])
 
-    blocked = np.zeros(len(gaps), np.bool_)
-    if len(release.waits) and len(gaps):
+    blocked = np.zeros(0, np.int64)
+    if len(release.waits):
         gap = np.searchsorted(gap_start, release.waits.end, "right") - 1
         # A wait that began with the device already idle blocked on nothing, and drained nothing.
-        in_time = release.waits.start < gap_start[gap] + WAIT_SLACK_NS * (gaps[gap] > 0)
+        in_time = release.waits.start < gap_start[gap] + WAIT_SLACK_NS * (gap > 0)
         waits = np.flatnonzero((gap >= 0) & (release.waits.end < gap_end[gap]) & in_time)
-        blocked[gap[waits]] = True
-        figures.stalls[waits] = (gap_end - gap_start)[gap[waits]]
+        figures.stalls[waits] = gap_end[gap[waits]] - gap_start[gap[waits]]
+        blocked = np.unique(gap[waits])
+        late[blocked] = False
 
     scopes = release.scopes
     fetches = np.flatnonzero((scopes.type == SpanType.DATA) & (figures.of_scope >= 0))
     fetches = fetches[forest.nearest_above(release.up, scopes.type == SpanType.DATA)[fetches] < 0]
     fed = figures.of_scope[fetches]
-    fetch_low = np.maximum(scopes.start[fetches], low[fed])
-    fetch_high = np.minimum(scopes.end[fetches], high[fed])
+    lows = np.append(low, np.maximum(scopes.start[fetches], low[fed]))
+    highs = np.append(high, np.minimum(scopes.end[fetches], high[fed]))
 
-    def split(chosen: Mask | slice) -> tuple[Ints, Ints]:
+    def split(chosen: Rows) -> tuple[Ints, Ints]:
         """The time in those gaps for each step, and the part of it spent waiting for data."""
-        edges = gap_start[chosen], gap_end[chosen]
-        in_fetches = intervals.length_within(*edges, fetch_low, fetch_high)
-        return intervals.length_within(*edges, low, high), total_by(fed, in_fetches, len(low))
+        lengths = intervals.length_within(gap_start[chosen], gap_end[chosen], lows, highs)
+        return lengths[: len(low)], total_by(fed, lengths[len(low) :], len(low))
 
     idle, data = split(slice(None))
     return {
         "idle": idle,
         "idle_data": data,
         "idle_sync": np.subtract(*split(blocked)),
-        "idle_launch": np.subtract(*split(late & ~blocked)),
+        "idle_launch": np.subtract(*split(late)),
     }

@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from otel_gpu.arrays import combine, factorize, least_by, most_by, random_ids, rank_within, total_by
+from otel_gpu.arrays import Runs, group_by, random_ids, rank_within, total_by
 from otel_gpu.batch import Device
 from otel_gpu.conventions import attributes as names
 from otel_gpu.kernels.names import describe
@@ -98,11 +98,11 @@ def _rows(release: Release, owner: Ints, start: Ints, end: Ints, shape: Ints) ->
 def device_spans(
     release: Release, work: Work, owner: Ints, naming: Naming, resource: Attributes
 ) -> Spans:
-    strings, texts, keys = release.strings.values, Strings(), stream_keys(work)
+    strings, texts, keys = release.strings.values, Strings(), stream_keys(work.device, work.stream)
     stream_name = naming.at(NameKind.STREAM, keys, work.start, texts)
     device_name = naming.at(NameKind.DEVICE, work.device.astype(np.int64), work.start, texts)
     threads = naming.threads(work.thread, work.launched, texts) * work.has_launch
-    examples, place = factorize(combine(work.device, work.stream, stream_name, device_name))
+    examples, place = group_by(work.device, work.stream, stream_name, device_name)
     columns = (work.device, device_name, work.stream, stream_name, keys)
     places = [
         (
@@ -160,34 +160,32 @@ def roll_ups(
     work, texts = release.work, Strings()
     types, raw, directions = work.type[rows], work.name[rows], work.direction[rows]
     device, start, end = work.device[rows], work.start[rows], work.end[rows]
-    examples, group = factorize(combine(owner, types, raw, directions, device))
-    count, duration = len(examples), end - start
-    sizes, total = np.bincount(group), total_by(group, duration, count)
-    least = (least_by(group, duration, count), least_by(group, start, count))
-    most = (most_by(group, duration, count), most_by(group, end, count))
-    owner, device = owner[examples], device[examples]
+    kinds, kind = group_by(types, raw, directions)
+    raws = [release.strings.values[name] for name in raw[kinds].tolist()]
+    found = list(map(label, types[kinds].tolist(), raws, directions[kinds].tolist()))
+    # Kernels with the same short name become one.
+    name = texts.add_all([each.name for each in found]).take(kind)
+    examples, named = group_by(owner, name, device)
+    duration = end - start
+    total = total_by(named, duration, len(examples))
 
-    # From here on, a row is a group. Kernels with the same short name become one.
-    kinds, kind = factorize(combine(types[examples], raw[examples], directions[examples]))
-    raws = [release.strings.values[name] for name in raw[examples[kinds]].tolist()]
-    found = list(
-        map(label, types[examples[kinds]].tolist(), raws, directions[examples[kinds]].tolist())
-    )
-    name = texts.add_all(each.name for each in found)[kind]
-    category = texts.add_all(each.category for each in found)[kind]
-    examples, group = factorize(combine(owner, name, device))
-    order = np.lexsort((-total_by(group, total, len(examples)), owner[examples]))
-    place = np.empty(len(order), np.int64)
-    place[order] = rank_within(owner[examples][order])
-    rest = place[group] >= top[owner]
-    name[rest] = np.where(top[owner[rest]], texts.add("other GPU work"), texts.add("all GPU work"))
+    # From here on, a row is one name of one owner.
+    owner, name, device = owner[examples], name[examples], device[examples]
+    category = texts.add_all([each.category for each in found])[kind[examples]]
+    order = np.lexsort((-total, owner))
+    rest = np.empty(len(order), np.bool_)
+    rest[order] = rank_within(owner[order]) >= top[owner[order]]
+    other = np.where(top, texts.add("other GPU work"), texts.add("all GPU work"))
+    name = np.where(rest, other[owner], name)
     category[rest], device[rest] = 0, -1
 
-    examples, group = factorize(combine(owner, name, device))
-    count = len(examples)
-    sizes, total = total_by(group, sizes, count), total_by(group, total, count)
-    shortest, start = (least_by(group, values, count) for values in least)
-    longest, end = (most_by(group, values, count) for values in most)
+    examples, group = group_by(owner, name, device)
+    count, total = len(examples), total_by(group, total, len(examples))
+    # The rest of an owner's names are most of its work, and lie together.
+    runs = Runs.of(group.take(named))
+    sizes = total_by(runs.groups, runs.sizes, count)
+    shortest, longest = runs.least(duration, count), runs.most(duration, count)
+    start, end = runs.least(start, count), runs.most(end, count)
     ingredients = (name[examples], texts.values), (category[examples], texts.values)
     shapes, shape = shapes_of(_summary_shape, *ingredients, device[examples])
     numbers = {

@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from otel_gpu.table import Ints, Mask
 
 
-def _climb(up: Ints) -> tuple[Ints, Ints]:
-    """Each row's root and its depth, by pointer doubling. A cycle ends anywhere on itself."""
-    has_parent = up >= 0
-    top = np.where(has_parent, up, np.arange(len(up)))
-    depth = has_parent.astype(np.int64)
+def roots(up: Ints) -> Ints:
+    """By pointer doubling. A cycle ends anywhere on itself."""
+    top = np.where(up >= 0, up, np.arange(len(up)))
     for _ in range(len(up).bit_length()):
         higher = top[top]
-        if (higher == top).all():
+        if not np.count_nonzero(higher != top):
             break
-        depth += depth[top]
         top = higher
-    return top, depth
-
-
-def roots(up: Ints) -> Ints:
-    return _climb(up)[0]
+    return top
 
 
 def depths(up: Ints) -> Ints:
-    return _climb(up)[1]
+    depth, above = (up >= 0).astype(np.int64), np.where(up >= 0, up, np.arange(len(up)))
+    for _ in range(len(up).bit_length()):
+        more = depth[above]
+        if not np.count_nonzero(more):
+            break
+        depth += more
+        above = above[above]
+    return depth
 
 
 def without_cycles(up: Ints) -> Ints:
@@ -56,11 +58,11 @@ def with_ancestors(up: Ints, chosen: Mask) -> Mask:
     return chosen
 
 
-def levels(up: Ints) -> list[Ints]:
+def levels(depth: Ints) -> list[Ints]:
     """The rows at each depth, the roots first."""
-    depth = depths(up)
-    order = np.argsort(depth, kind="stable")
-    return np.split(order, np.cumsum(np.bincount(depth))[:-1])
+    order = depth.argsort(kind="stable")
+    edges = itertools.accumulate(np.bincount(depth).tolist(), initial=0)
+    return [order[low:high] for low, high in itertools.pairwise(edges)]
 
 
 def sum_up(up: Ints, by_depth: list[Ints], own: Ints) -> Ints:

@@ -49,7 +49,7 @@ def shown_scopes(release: Release, level: Ints, needed: Mask) -> Mask:
     if not len(rows):
         return shown
     minor = among(scopes.type[rows], (SpanType.RANGE, SpanType.OPERATOR))
-    tier = forest.depths(release.up)[rows] + minor * len(unit)
+    tier = release.depth[rows] + minor * len(unit)
     order = np.lexsort((scopes.start[rows], tier, unit[rows]))
     rows, tier, minor = rows[order], tier[order], minor[order]
     # The first tier that does not fit goes whole: half of a step's ranges would mislead.

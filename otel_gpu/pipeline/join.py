@@ -7,16 +7,26 @@ import numpy as np
 from otel_gpu.arrays import find
 from otel_gpu.batch import Activities, Launches
 from otel_gpu.kinds import OPEN, UNKNOWN, LaunchKind
-from otel_gpu.table import Column, Ints
+from otel_gpu.table import Column, Ints, Table, Text
 
 
-class Work(Activities):
-    """Activities, with what is known of their launch."""
+class Brief(Table):
+    """What totals and roll-ups need of activities, with what is known of their launch."""
 
+    type = Column(np.uint8)
+    name = Text()
+    start = Column(np.int64)
+    end = Column(np.int64)
+    device = Column(np.int32, -1)
+    direction = Column(np.uint8)
     collective = Column(np.bool_)
     has_launch = Column(np.bool_)
     launched = Column(np.int64)  # when the launch began; without one, the activity's own start
     thread = Column(np.int64)
+
+
+class Work(Brief, Activities):
+    """The same, with all the rest of each activity."""
 
 
 class Waiting(Launches):
@@ -32,6 +42,16 @@ def _first_launch(launches: Waiting, correlations: Ints) -> Ints:
     return np.where(rows >= 0, order[rows], -1)
 
 
+def _in_step(launches: Waiting, correlations: Ints) -> slice | None:
+    """The launches' rows, if they match the activities one for one, as on a single stream."""
+    ids = launches.correlation
+    if not len(correlations) or not (ids[1:] > ids[:-1]).all():
+        return None
+    first = int(ids.searchsorted(correlations[0]))
+    rows = slice(first, first + len(correlations))
+    return rows if np.array_equal(ids[rows], correlations) else None
+
+
 class Join:
     def __init__(self) -> None:
         self.launches = Waiting()  # those with no activity yet, and graphs, which may get more
@@ -45,11 +65,12 @@ class Join:
         useful = (launches.kind != LaunchKind.WAIT) & (launches.correlation != 0)
         new = Waiting(**vars(launches if useful.all() else launches[useful]))
         waiting, work = Waiting.concat([self.launches, new]), Work.concat([self.orphans, work])
-        rows = _first_launch(waiting, work.correlation)
-        found = rows >= 0
-        self.orphans = work[~found]
-        if len(self.orphans):
-            work, rows = work[found], rows[found]
+        rows: Ints | slice | None = _in_step(waiting, work.correlation)
+        self.orphans = Work()
+        if rows is None:
+            rows = _first_launch(waiting, work.correlation)
+            if not (found := rows >= 0).all():
+                self.orphans, work, rows = work[~found], work[found], rows[found]
         work.launched, work.thread = waiting.start[rows], waiting.thread[rows]
         work.has_launch = np.ones(len(work), np.bool_)
         self.has_matched |= bool(len(work))

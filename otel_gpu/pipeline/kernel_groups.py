@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from otel_gpu.arrays import combine, factorize
+from otel_gpu.arrays import group_by
 from otel_gpu.batch import Activities
 from otel_gpu.kernels.names import describe
 from otel_gpu.kinds import Direction, NameKind, SpanType, labels
@@ -56,31 +57,39 @@ def group_activities(activities: Activities, strings: Strings, naming: Naming) -
     """Also tells `naming` what each stream has carried."""
     if not len(activities):
         return Grouped(Work(), [], activities.start)
-    texts, streams, devices = Strings(), stream_keys(activities), activities.device
-    stream_name = naming.at(NameKind.STREAM, streams, activities.start, texts)
-    device_name = naming.at(NameKind.DEVICE, devices.astype(np.int64), activities.start, texts)
-    columns = (activities.type, activities.name, activities.direction, streams)
+    texts, devices, times = Strings(), activities.device, activities.start
+    stream_name = device_name = np.zeros(len(activities), np.int32)
+    if naming.has_any(NameKind.STREAM):
+        streams = stream_keys(devices, activities.stream)
+        stream_name = naming.at(NameKind.STREAM, streams, times, texts)
+    if naming.has_any(NameKind.DEVICE):
+        device_name = naming.at(NameKind.DEVICE, devices.astype(np.int64), times, texts)
+    columns = (activities.type, activities.name, activities.direction, devices)
     given = (stream_name, device_name) if len(texts.values) > 1 else ()
-    examples, group = factorize(combine(*columns, *given))
-    types, names, directions, keys = (column[examples].tolist() for column in columns)
-    found = list(map(label, types, (strings.values[name] for name in names), directions))
+    examples, group = group_by(*columns, activities.stream, *given)
+    types, names, directions, indexes = (column[examples].tolist() for column in columns)
+    keys = stream_keys(devices[examples], activities.stream[examples]).tolist()
+    found = list(map(label, types, [strings.values[name] for name in names], directions))
     sizes = np.bincount(group).tolist()
 
     collective = [each.category == COLLECTIVE for each in found]
-    for span_type, key, is_collective, size in zip(types, keys, collective, sizes, strict=True):
+    carried: dict[tuple[int, int, bool], int] = collections.defaultdict(int)
+    for sort, size in zip(zip(keys, types, collective, strict=True), sizes, strict=True):
+        carried[sort] += size
+    for (key, span_type, is_collective), size in carried.items():
         what = "copies" if span_type in (SpanType.MEMCPY, SpanType.MEMSET) else "compute"
         naming.count_on_stream(key, "collectives" if is_collective else what, size)
     inferred = {key: naming.inferred(key) for key in set(keys)}
     named = zip(stream_name[examples].tolist(), keys, strict=True)
-    groups = map(
-        Group,
+    fields = zip(
         types,
         found,
         directions,
-        devices[examples].tolist(),
+        indexes,
         [texts.values[name] for name in device_name[examples].tolist()],
         [texts.values[name] or inferred[key] for name, key in named],
         sizes,
+        strict=True,
     )
-    work = Work(**vars(activities), collective=np.array(collective)[group])
-    return Grouped(work, list(groups), group)
+    work = Work(**vars(activities), collective=np.array(collective).take(group))
+    return Grouped(work, list(map(Group._make, fields)), group)

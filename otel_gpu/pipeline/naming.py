@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from otel_gpu.arrays import factorize
-from otel_gpu.batch import Activities, Device, Name
+from otel_gpu.batch import Device, Name
 from otel_gpu.kinds import NameKind
 from otel_gpu.table import Ints, Strings
 
@@ -21,8 +21,8 @@ _MAX_KEYS = 8192
 _DEFAULT_STREAMS = (0, 7)
 
 
-def stream_keys(activities: Activities) -> Ints:
-    keys: Ints = activities.device.astype(np.int64) << 32 | activities.stream & 0xFFFFFFFF
+def stream_keys(devices: NDArray[np.int32], streams: Ints) -> Ints:
+    keys: Ints = devices.astype(np.int64) << 32 | streams & 0xFFFFFFFF
     return keys
 
 
@@ -51,6 +51,9 @@ class Naming:
 
     def uuids(self) -> list[str]:
         return [device.uuid for device in self.devices.values() if device.uuid]
+
+    def has_any(self, kind: int) -> bool:
+        return bool(self._history[kind])
 
     def latest(self, kind: int, key: int) -> str:
         history = self._history[kind].get(key)

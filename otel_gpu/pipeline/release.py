@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from otel_gpu.arrays import least_by, most_by, random_ids
+from otel_gpu.arrays import Runs, least_by, most_by, random_ids
 from otel_gpu.batch import Launches, Mark
 from otel_gpu.conventions import attributes as names
 from otel_gpu.kinds import OPEN, Flag, SpanType
 from otel_gpu.output.spans import SpanLink
 from otel_gpu.pipeline import forest
 from otel_gpu.pipeline.held import Held
-from otel_gpu.pipeline.join import Work
+from otel_gpu.pipeline.join import Brief, Work
 from otel_gpu.pipeline.tree import has_trace
 from otel_gpu.table import Ints, Mask, Strings
 
@@ -33,7 +34,8 @@ class Release:
     scopes: Held
     up: Ints
     ghost: Mask  # still open: here only as the parent of what has finished
-    work: Work
+    work: Brief
+    whole_work: Callable[[], Work]  # the same rows, which only their own spans need
     owner: Ints  # for each activity, a row of `scopes`
     waits: Launches
     wait_owner: Ints  # or -1
@@ -46,11 +48,23 @@ class Release:
     @cached_property
     def unit(self) -> Ints:
         """Each scope's topmost finished ancestor. Selection takes or leaves a unit whole."""
-        return units(self.up, self.ghost)
+        return units(self.up, self.ghost) if self.ghost.any() else self.root
+
+    @cached_property
+    def owners(self) -> Runs:
+        return Runs.of(self.owner)
+
+    @cached_property
+    def root(self) -> Ints:
+        return forest.roots(self.up)
+
+    @cached_property
+    def depth(self) -> Ints:
+        return forest.depths(self.up)
 
     @cached_property
     def levels(self) -> list[Ints]:
-        return forest.levels(self.up)
+        return forest.levels(self.depth)
 
     @cached_property
     def hidden(self) -> Mask:
@@ -124,6 +138,6 @@ def assign_ids(release: Release, external: Mask, ambient: tuple[SpanLink, bool] 
     new = np.flatnonzero((up < 0) & ~has_trace(scopes))
     if len(new):
         scopes.trace_high[new], scopes.trace_low[new] = random_ids(2 * len(new)).reshape(2, -1)
-    root = forest.roots(up)
+    root = release.root
     scopes.trace_high, scopes.trace_low = scopes.trace_high[root], scopes.trace_low[root]
     scopes.flags |= scopes.flags[root] & Flag.UNSAMPLED

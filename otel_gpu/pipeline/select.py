@@ -94,7 +94,7 @@ class Selector:
     ) -> Selection:
         """`urgent` marks scopes that a finding concerns; `raised` asks for detail everywhere."""
         scopes, unit, count = release.scopes, release.unit, len(release.scopes)
-        owned = np.bincount(release.owner, minlength=count)
+        owned = total_by(release.owners.groups, release.owners.sizes, count)
         activities = total_by(unit, owned, count)
         visible = np.bincount(unit[~release.hidden], minlength=count)
         units = np.flatnonzero(activities + visible)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from otel_gpu.arrays import combine, factorize
+from otel_gpu.arrays import group_by
 from otel_gpu.batch import Device
 from otel_gpu.conventions import attributes as names
 from otel_gpu.kinds import SpanType, labels
@@ -35,7 +35,7 @@ Ingredient = NDArray[Any] | tuple[NDArray[Any], list[Any]]
 def shapes_of(make: Callable[..., Shape], *ingredients: Ingredient) -> tuple[list[Shape], Any]:
     """Call `make` for each distinct row of the ingredients. Gives each row's shape too."""
     columns = [item[0] if isinstance(item, tuple) else item for item in ingredients]
-    examples, groups = factorize(combine(*columns))
+    examples, groups = group_by(*columns)
     arguments = []
     for item, column in zip(ingredients, columns, strict=True):
         values = column[examples].tolist()

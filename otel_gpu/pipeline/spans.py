@@ -81,7 +81,7 @@ def build_spans(
     holder = np.where(level > Level.NONE, forest.nearest(up, visible), -1)
     extras = _extras(release, holder, events, process.clock_offset, losses)
 
-    root, depth = forest.roots(up), forest.depths(up)
+    root, depth = release.root, release.depth
     in_step = scopes.type[root] == SpanType.STEP
     shared_by = np.where(in_step, min(process.world_size or 1, ranks.GROUP_SIZE), 1)
     ongoing = (release.ghost | scopes.streamed | (scopes.parent != 0) & ~in_step)[root]
@@ -97,17 +97,17 @@ def build_spans(
         spans = host_spans(release, rows, totals, figures, naming, extras, resource)
         parts.append(Part(spans, rows, scopes.start[rows]))
 
-    work_level = level.astype(np.uint8)[release.owner]
+    work_level = release.owners.spread(level.astype(np.uint8))
     chosen = rows_of(work_level == Level.DETAIL)
     if len(owner := release.owner[chosen]):
-        work = release.work[chosen]
+        work = release.whole_work()[chosen]
         spans = device_spans(release, work, owner, naming, resource)
         parts.append(Part(spans, owner, work.launched, leaves=True))
 
     chosen = rows_of((work_level > Level.NONE) & (work_level < Level.DETAIL))
-    if len(owner := release.owner[chosen]):
+    if len(release.owner[chosen]):
         holds = shown & ((scopes.type != SpanType.OPERATOR) | (release.unit == np.arange(count)))
-        owner = forest.nearest(up, holds)[owner]
+        owner = release.owners.spread(forest.nearest(up, holds))[chosen]
         top = np.where(level == Level.TOP, top_kernels, 0)
         spans, owner = roll_ups(release, chosen, owner, top, resource)
         parts.append(Part(spans, owner, scopes.start[owner], leaves=True))

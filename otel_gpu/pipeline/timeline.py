@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +10,7 @@ from otel_gpu.batch import Batch, Launches, Link, Mark
 from otel_gpu.kinds import OPEN, UNKNOWN, Flag, LaunchKind, NameKind, SpanType
 from otel_gpu.output.spans import SpanLink
 from otel_gpu.pipeline import forest
+from otel_gpu.pipeline.backlog import Backlog
 from otel_gpu.pipeline.coverage import Coverage
 from otel_gpu.pipeline.held import HeldScopes
 from otel_gpu.pipeline.join import Join, Work
@@ -45,7 +44,7 @@ class Timeline:
         self.held = HeldScopes()
         self._ambient = ambient
         self._join = Join()
-        self._work: list[tuple[int, Work]] = []  # in chunks, ordered by their earliest launch
+        self._work = Backlog()
         self._waits = Launches()
         self._marks: list[Mark] = []
         self._links: list[Link] = []
@@ -55,19 +54,15 @@ class Timeline:
         """Take a batch, and its activities as `work`, whose strings are already `self.strings`."""
         self.coverage.add(batch.captures)
         self.held.add(batch.scopes, batch.ends, batch.notes, batch.moves)
-        self._hold(self._join.add(batch.launches, work, now))
+        self._work.add(self._join.add(batch.launches, work, now))
         waits = batch.launches[batch.launches.kind == LaunchKind.WAIT]
         self._waits = Launches.concat([self._waits, waits])
         self._marks += batch.marks
         self._links += batch.links
 
-    def _hold(self, work: Work) -> None:
-        if len(work):
-            bisect.insort(self._work, (int(work.launched.min()), work), key=lambda chunk: chunk[0])
-
     def _rows_held(self) -> int:
         tables = (self.held.scopes, self._join.launches, self._join.orphans, self._waits)
-        return len(self._marks) + sum(map(len, tables)) + sum(len(work) for _, work in self._work)
+        return len(self._marks) + sum(map(len, tables)) + sum(map(len, self._work.chunks()))
 
     def horizon(self, now: int, hurry: bool = False) -> int:
         """The time before which we know all that we are going to. A `hurry` waits for no device."""
@@ -125,19 +120,15 @@ class Timeline:
             owner = tree.nesting.owner(thread, time)
             if types is not None:
                 self._disown_transfers(owner, thread, types)
-            going = (time < limit) & free[owner]
-            return going, renumber[owner[going]]
+            going = (time < limit) & free.take(owner)
+            return going, renumber.take(owner[rows_of(going)])
 
-        work = Work.concat([chunk for earliest, chunk in self._work if earliest < limit])
-        self._work = [(earliest, chunk) for earliest, chunk in self._work if earliest >= limit]
-        going, owner = take(work.thread, work.launched, work.type)
-        if not going.all():
-            # A slice is quicker, but keeps all the rest in memory with it.
-            few = 2 * np.count_nonzero(going) > len(going)
-            self._hold(work[~going if few else rows_of(~going)])
-            work = work[rows_of(going)]
-        orphans = self._join.take_orphans(horizon)
-        work, owner = Work.concat([work, orphans]), np.append(owner, np.full(len(orphans), -1))
+        due = self._work.take(limit)
+        going, owner = take(due.brief.thread, due.brief.launched, due.brief.type)
+        self._work.add(due.keep(going))
+        if len(orphans := self._join.take_orphans(horizon)):
+            due.extend(orphans)
+            owner = np.append(owner, np.full(len(orphans), -1))
 
         going, wait_owner = take(self._waits.thread, self._waits.start)
         waits, self._waits = self._waits[going], self._waits[~going]
@@ -153,7 +144,7 @@ class Timeline:
         leaving = [mark for mark, goes in zip(self._marks, going, strict=True) if goes]
         self._marks = [mark for mark, goes in zip(self._marks, going, strict=True) if not goes]
 
-        if not (done.any() or len(work) or leaving):
+        if not (done.any() or len(owner) or leaving):
             return None
         rows = np.flatnonzero(~held)
         release = Release(
@@ -161,7 +152,8 @@ class Timeline:
             scopes=scopes[rows],
             up=renumber[np.where(free[tree.up[rows]], tree.up[rows], -1)],
             ghost=ghost[rows],
-            work=work,
+            work=due.brief,
+            whole_work=due.whole,
             owner=owner,
             waits=waits,
             wait_owner=wait_owner,
@@ -179,7 +171,8 @@ class Timeline:
     def _disown_transfers(self, owner: Ints, thread: Ints, types: NDArray[np.uint8]) -> None:
         """While a call waits for XLA's workers, they may be copying for an earlier `device_put`."""
         scopes = self.held.scopes
-        rows = np.flatnonzero((types == SpanType.MEMCPY) & (owner >= 0))
+        rows = np.flatnonzero(types == SpanType.MEMCPY)
+        rows = rows[owner[rows] >= 0]
         held = owner[rows]
         owner[
             rows[(scopes.type[held] == SpanType.CALL) & (scopes.thread[held] != thread[rows])]
@@ -231,7 +224,7 @@ class Timeline:
             return
         held, join = self.held, self._join
         tables: list[Table] = [held.scopes, held.ends, held.notes, join.launches, join.orphans]
-        tables += [self._waits, *(work for _, work in self._work)]
+        tables += [self._waits, *self._work.chunks()]
         old, self.strings = self.strings.values, Strings()
         used = np.unique(np.concatenate([text for table in tables for text in table.texts()]))
         positions = np.zeros(len(old), np.int32)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from otel_gpu.arrays import total_by
+from otel_gpu.arrays import Runs
 from otel_gpu.kinds import Flag, SpanType
 from otel_gpu.pipeline import forest, intervals
 from otel_gpu.pipeline.coverage import Coverage
@@ -24,24 +24,27 @@ class Totals:
     sampled: Mask  # ... in one of a series of windows
     incomplete: Mask  # ... but some records are known to be missing
     uncounted: Mask  # it launched a graph that was traced whole, so `kernels` is too low
-    # By activity: the order of their starts, and in that order, which overlap another.
+    # By activity: the order of their starts, and in that order, their owners and their union.
     order: Ints | slice
-    crowded: Mask
+    owners: Runs
+    union: tuple[Ints, Ints]  # as `intervals.disjoint` gives it
 
 
 def add_up(release: Release, coverage: Coverage) -> Totals:
     scopes, work, up, count = release.scopes, release.work, release.up, len(release.scopes)
     order = intervals.in_order(work.start)
-    owner, start, end = release.owner[order], work.start[order], work.end[order]
-    crowded = intervals.overlapping(start, end)
+    owners = release.owners if isinstance(order, slice) else Runs.of(release.owner[order])
+    start, end = work.start[order], work.end[order]
+    union = intervals.disjoint(start, end)
 
-    kernels = np.bincount(release.owner[work.type == SpanType.KERNEL], minlength=count)
+    kernels = release.owners.total(work.type == SpanType.KERNEL, count)
     kernels = forest.sum_up(up, release.levels, kernels)
-    # Most activities overlap none, and simply add up. The rest need a union at every level.
-    busy = forest.sum_up(up, release.levels, total_by(owner, (end - start) * ~crowded, count))
-    if crowded.any():
-        owner, start, end = owner[crowded], start[crowded], end[crowded]
-        depth = forest.depths(up)[owner]
+    # Most activities meet none of another scope, and add up. The rest need a union at every level.
+    busy, mixed = intervals.share_out(owners, *union, count)
+    busy = forest.sum_up(up, release.levels, busy)
+    if len(mixed):
+        owner, start, end = owners.at(mixed), start[mixed], end[mixed]
+        depth = release.depth[owner]
         for level in range(int(depth.max()), -1, -1):
             rows = np.flatnonzero(depth >= level)
             busy += intervals.union_by(owner[rows], start[rows], end[rows], count)
@@ -59,4 +62,5 @@ def add_up(release: Release, coverage: Coverage) -> Totals:
     uncounted = scopes.uncounted.copy()
     uncounted[release.owner[work.type == SpanType.GRAPH]] = True
     uncounted = forest.with_ancestors(up, uncounted)
-    return Totals(kernels, busy, covered, sampled & covered, incomplete, uncounted, order, crowded)
+    sampled &= covered
+    return Totals(kernels, busy, covered, sampled, incomplete, uncounted, order, owners, union)
