@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +13,7 @@ from opentelemetry.proto.common.v1.common_pb2 import (
 )
 
 from otel_gpu import __version__
+from otel_gpu.memo import memo
 from otel_gpu.output.spans import Attributes, clip
 
 SCOPE = InstrumentationScope(name="otel_gpu", version=__version__)
@@ -55,15 +55,17 @@ def _pair(field: int, key: str, value: object) -> bytes:
     return delimited(field, KeyValue(key=clip(key), value=_any_value(value)).SerializeToString())
 
 
-# Only for strings and integers: equal floats and tuples can differ, as 0.0 and -0.0 do.
-_known_pair = functools.lru_cache(maxsize=4096, typed=True)(_pair)
+@memo(4096)
+def _known_pair(field: int, key: str, value: str | int, _: type) -> bytes:
+    """The type tells `True` from 1. Equal floats and tuples can differ too, as 0.0 and -0.0 do."""
+    return _pair(field, key, value)
 
 
 def pairs(field: int, attributes: Attributes) -> bytes:
     """The attributes as a repeated `KeyValue` field."""
     return b"".join(
         [
-            _known_pair(field, key, value)
+            _known_pair(field, key, value, type(value))
             if isinstance(value, str | int)
             else _pair(field, key, value)
             for key, value in attributes.items()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import mmap
 import os
 import struct
@@ -14,6 +15,7 @@ import numpy as np
 from otel_gpu.journal import format as layout
 from otel_gpu.journal.format import Drop, Header
 from otel_gpu.kinds import labels
+from otel_gpu.memo import Memo
 from otel_gpu.table import Ids, Mask
 
 UNREADABLE = "(name lost)"
@@ -48,35 +50,31 @@ class _Mapped:
             raise DamagedFileError(f"{path} is shorter than its header says")
 
 
-class StringFile(_Mapped):
+class StringFile:
     def __init__(self, path: Path) -> None:
-        super().__init__(path, 8)
-        self._known: dict[int, str] = {}
+        ring = _Mapped(path, 8)
+        self.header = ring.header
+        self._read = Memo(functools.partial(_read_string, ring), _MAX_KNOWN_STRINGS)
         self.lost = 0
 
     def __getitem__(self, identity: int) -> str:
-        if not identity:
-            return ""
-        text = self._known.get(identity)
-        if text is None:
-            text = self._read(identity)
-            if text is None:
-                self.lost += 1
-                return UNREADABLE
-            if len(self._known) >= _MAX_KNOWN_STRINGS:
-                self._known.clear()
-            self._known[identity] = text
-        return text
+        try:
+            return self._read(identity) if identity else ""
+        except KeyError:
+            self.lost += 1
+            return UNREADABLE
 
-    def _read(self, identity: int) -> str | None:
-        at = layout.HEADER_BYTES + identity % self.capacity * 8
-        stated, length = struct.unpack_from("<II", self.memory, at)
-        data = self.memory[at + 8 : at + 8 + min(length, layout.MAX_STRING_BYTES)]
-        # Checked after the copy, since the writer raises its head before it overwrites.
-        age = (self.header[Header.HEAD] - identity) & 0xFFFFFFFF
-        if stated != identity or not 0 < age <= self.capacity:
-            return None
-        return data.decode(errors="replace")
+
+def _read_string(ring: _Mapped, identity: int) -> str:
+    """Raises `KeyError` for one that has been overwritten."""
+    at = layout.HEADER_BYTES + identity % ring.capacity * 8
+    stated, length = struct.unpack_from("<II", ring.memory, at)
+    data = ring.memory[at + 8 : at + 8 + min(length, layout.MAX_STRING_BYTES)]
+    # Checked after the copy, since the writer raises its head before it overwrites.
+    age = (ring.header[Header.HEAD] - identity) & 0xFFFFFFFF
+    if stated != identity or not 0 < age <= ring.capacity:
+        raise KeyError(identity)
+    return data.decode(errors="replace")
 
 
 def _whole(words: Ids, first: int) -> Mask:

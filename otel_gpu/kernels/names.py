@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 from otel_gpu.kernels.categories import categorise
 from otel_gpu.kernels.demangle import MAX_CHARACTERS, bare, demangle, outline
 from otel_gpu.kernels.shorten import shorten
+from otel_gpu.memo import memo
 
 
 class KernelName(NamedTuple):
@@ -21,7 +21,7 @@ def describe(raw: str) -> KernelName:
     return _describe(bare(raw))
 
 
-@functools.lru_cache(maxsize=4096)
+@memo(4096)
 def _describe(name: str) -> KernelName:
     full = readable = name
     if name.startswith("_Z"):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from otel_gpu.arrays import Runs, group_by, random_ids, rank_within, total_by
@@ -11,6 +9,7 @@ from otel_gpu.batch import Device
 from otel_gpu.conventions import attributes as names
 from otel_gpu.kernels.names import describe
 from otel_gpu.kinds import UNKNOWN, NameKind, SpanType
+from otel_gpu.memo import memo
 from otel_gpu.output.spans import Attributes, Shape, SpanRows, Spans, Value
 from otel_gpu.pipeline.join import Work
 from otel_gpu.pipeline.kernel_groups import DIRECTIONS, label
@@ -32,7 +31,7 @@ _CROSSINGS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all
 _ONE_WAY = ("broadcast", "reduce", "send", "recv")
 
 
-@functools.lru_cache(CACHED_SHAPES)
+@memo(CACHED_SHAPES)
 def _place(
     device: Device | None, index: int, device_name: str, stream: int, given: str, inferred: str
 ) -> dict[str, Value]:
@@ -46,7 +45,7 @@ def _place(
     )
 
 
-@functools.lru_cache(CACHED_SHAPES)
+@memo(CACHED_SHAPES)
 def _shape(
     place: tuple[Device | None, int, str, int, str, str],
     span_type: int,
@@ -142,7 +141,7 @@ def device_spans(
     return Spans(resource, _rows(release, owner, work.start, work.end, shape), shapes, numbers)
 
 
-@functools.lru_cache(CACHED_SHAPES)
+@memo(CACHED_SHAPES)
 def _summary_shape(name: str, category: str, device: int) -> Shape:
     own: dict[str, Value | None] = {
         names.SPAN_TYPE: TYPES[SpanType.SUMMARY],

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from otel_gpu.arrays import among, rank_within
 from otel_gpu.conventions import attributes as names
 from otel_gpu.kinds import UNKNOWN, Flag, SpanType
+from otel_gpu.memo import memo
 from otel_gpu.output.spans import Attributes, Extra, Shape, SpanRows, Spans, clip
 from otel_gpu.pipeline import forest
 from otel_gpu.pipeline.breakdown import Figures
@@ -63,7 +62,7 @@ def shown_scopes(release: Release, level: Ints, needed: Mask) -> Mask:
     return forest.with_ancestors(release.up, shown | (needed & (level > Level.NONE)))
 
 
-@functools.lru_cache(CACHED_SHAPES)
+@memo(CACHED_SHAPES)
 def _shape(
     span_type: int,
     name: str,

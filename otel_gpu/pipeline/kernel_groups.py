@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from otel_gpu.arrays import group_by
 from otel_gpu.batch import Activities
 from otel_gpu.kernels.names import describe
 from otel_gpu.kinds import Direction, NameKind, SpanType, labels
+from otel_gpu.memo import memo
 from otel_gpu.pipeline.join import Work
 from otel_gpu.pipeline.naming import Naming, stream_keys
 from otel_gpu.table import Ints, Strings
@@ -26,7 +26,7 @@ class Label(NamedTuple):
     category: str  # of a kernel
 
 
-@functools.lru_cache(4096)
+@memo(4096)
 def label(span_type: int, name: str, direction: int) -> Label:
     if span_type == SpanType.KERNEL:
         kernel = describe(name)

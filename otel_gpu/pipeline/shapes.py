@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import json
 import math
@@ -17,6 +16,7 @@ from otel_gpu.arrays import group_by
 from otel_gpu.batch import Device
 from otel_gpu.conventions import attributes as names
 from otel_gpu.kinds import SpanType, labels
+from otel_gpu.memo import memo
 from otel_gpu.output.spans import MAX_ATTRIBUTE_BYTES, Attributes, Shape, Value, clip
 
 TYPES = labels(SpanType)
@@ -71,7 +71,7 @@ def _value(value: object) -> Value | None:
     return None
 
 
-@functools.lru_cache(CACHED_SHAPES)
+@memo(CACHED_SHAPES)
 def parse_attributes(text: str) -> Attributes:
     """Those entries of a JSON object that can be attributes."""
     try:

@@ -32,7 +32,7 @@ _STREAM_AFTER_NS = 10 * SECOND
 _STREAM_STEPS_AFTER_NS = 300 * SECOND
 # With more rows than this held, nothing waits longer than it must.
 _CROWDED_ROWS = 400_000
-_MAX_STRINGS = 20_000
+_MAX_STRINGS = 4096
 _MAX_EARLY_LINKS = 4096
 
 

@@ -1,0 +1,68 @@
+"""A cache that is only as large as what comes back."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+_Result = TypeVar("_Result")
+
+_FIRST_ROOM = 256
+_HASH_MASK = 0xFFFFFFFF
+
+
+class Memo(Generic[_Result]):
+    """Remembers up to `limit` results of a function, which are never `None`.
+
+    A plain LRU cache fills to its limit with names that never recur, and may take hours to do
+    so. Here, what goes unused for a generation is forgotten. Generations are small at first, and
+    grow only when something forgotten is asked for again, so what recurs is soon kept for good.
+
+    Threads may share one: a race costs at most a result that is worked out twice.
+    """
+
+    def __init__(self, function: Callable[..., _Result], limit: int) -> None:
+        self._function, self._limit = function, limit
+        self._room = min(_FIRST_ROOM, limit)
+        self._young: dict[Hashable, _Result] = {}
+        self._old: dict[Hashable, _Result] = {}
+        self._forgotten: array.array[int] | None = None  # hashes, each in the slot that it picks
+
+    def __call__(self, *arguments: object) -> _Result:
+        result = self._young.get(arguments)
+        if result is None:
+            result = self._old.pop(arguments, None)
+            if result is None:
+                result = self._function(*arguments)
+                self._notice_return(arguments)
+            self._make_room()
+            self._young[arguments] = result
+        return result
+
+    def _notice_return(self, key: Hashable) -> None:
+        mark, forgotten = hash(key) & _HASH_MASK, self._forgotten
+        if forgotten is not None and forgotten[mark % len(forgotten)] == mark:
+            # One more for those whose slot was taken by another.
+            self._room = min(self._room + 2, self._limit)
+
+    def _make_room(self) -> None:
+        if len(self._young) >= self._room:
+            self._forget(list(self._old))
+            self._old, self._young = self._young, {}
+        if len(self._young) + len(self._old) >= self._limit:
+            with contextlib.suppress(KeyError):  # another thread took the last
+                self._forget([self._old.popitem()[0]])
+
+    def _forget(self, keys: list[Hashable]) -> None:
+        if self._forgotten is None:
+            self._forgotten = array.array("I", [0]) * (2 * self._limit)
+        for key in keys:
+            mark = hash(key) & _HASH_MASK
+            self._forgotten[mark % len(self._forgotten)] = mark
+
+
+def memo(limit: int) -> Callable[[Callable[..., _Result]], Memo[_Result]]:
+    """`Memo` as a decorator."""
+    return lambda function: Memo(function, limit)
