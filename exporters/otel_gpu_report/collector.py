@@ -57,7 +57,10 @@ class _Process:
     def cover(self, first: int, last: int) -> None:
         self.first, self.last = min(self.first, first), max(self.last, last)
 
-    def record(self, key: str) -> digest.Process:
+    def record(self, key: str, encoded: bool) -> digest.Process:
+        series = (log.series() for log in self.logs.values())
+        timelines = (each for holder in self.holders for each in holder.timelines())
+
         def text(name: str) -> str | None:
             return str(self.resource[name]) if name in self.resource else None
 
@@ -77,11 +80,11 @@ class _Process:
             text(names.HOST_NAME),
             number(names.PID),
             list(self.models),
-            [log.series() for log in self.logs.values()],
+            list(map(digest.encoded, series) if encoded else series),
             sampled=self.sampled,
         )
         self.readings.fill(process)
-        process.timelines = [each for holder in self.holders for each in holder.timelines()]
+        process.timelines = list(map(digest.encoded, timelines) if encoded else timelines)
         return process
 
 
@@ -141,7 +144,7 @@ class Collector(Destination):
             process.stretch.offer(self._recent.everything(_key(resource)))
             self._make_room()
         process.has_news = False
-        self._latest = None
+        self._replace_latest(None)
         self._recent.trim()
 
     def send_finding(self, finding: Finding) -> None:
@@ -199,8 +202,17 @@ class Collector(Destination):
     def _row_limit(self) -> int:
         return max(_MIN_ROWS, min(MAX_ROWS, _ALL_ROWS // self._logs))
 
+    def _replace_latest(self, steps: Steps | None) -> None:
+        """A finding may still ask for the spans of the latest steps, but for no earlier ones."""
+        earlier, self._latest = self._latest, steps
+        if earlier is not None:
+            # A training step has a trace to itself. A call may share one with another still open.
+            traces = earlier.rows.trace_low[earlier.rows.type == SpanType.STEP]
+            self._recent.forget(_key(earlier.resource), traces)
+
     def _shelve(self, process: _Process, steps: Steps) -> None:
-        rows, self._latest = steps.rows, steps
+        self._replace_latest(steps)
+        rows = steps.rows
         detailed = self._recent.detailed(_key(steps.resource), rows.trace_low)
         process.stretch.shed()
         for training, shelf in process.shelves.items():
@@ -231,13 +243,14 @@ class Collector(Destination):
             holders[heaviest].shed()
             weights[heaviest] = holders[heaviest].weight
 
-    def digest(self, losses: Losses, complete: bool = True) -> digest.Digest:
+    def digest(self, losses: Losses, complete: bool = True, encoded: bool = False) -> digest.Digest:
+        """An `encoded` one can only be saved, and never holds all its numbers as Python objects."""
         return digest.Digest(
             digest.FORMAT,
             self._live,
             complete,
             [
-                process.record(key)
+                process.record(key, encoded)
                 for key, process in self._processes.items()
                 if process.worked or any(each.process == key for each in self._findings)
             ],

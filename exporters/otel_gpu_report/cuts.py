@@ -86,6 +86,17 @@ class Recent:
         ):
             self._held -= len(self._parts.popleft()[1])
 
+    def forget(self, process: str, traces: Ids) -> None:
+        """Drop the latest parts that lie wholly in some traces, from which no more will be cut."""
+        kept = []
+        for _ in range(min(len(self._parts), 2 * _PARTS_OF_A_RELEASE)):
+            owner, spans = self._parts.pop()
+            if owner == process and (find(traces, _changes(spans.rows.trace_low)) >= 0).all():
+                self._held -= len(spans)
+            else:
+                kept.append((owner, spans))
+        self._parts.extend(reversed(kept))
+
     def _of(self, process: str) -> list[Spans]:
         return [spans for owner, spans in self._parts if owner == process]
 
@@ -97,7 +108,7 @@ class Recent:
             if names.DURATION_NS not in spans.numbers:
                 ids = ids[_of_type(spans.shapes, _DETAIL)[spans.rows.shape]]
             if len(ids):
-                found |= np.isin(traces, ids[np.append(True, ids[1:] != ids[:-1])])
+                found |= np.isin(traces, _changes(ids))
         return found
 
     def step(self, process: str, trace: int, span: int) -> Cut | None:
@@ -128,6 +139,12 @@ class Recent:
         cut = pool.cut(np.flatnonzero(shown))
         cut.omitted += sum(map(len, self._of(process))) - len(pool.rows)
         return cut
+
+
+def _changes(ids: Ids) -> Ids:
+    """The first of each run of equal ids, of which there must be some."""
+    firsts: Ids = ids[np.append(True, ids[1:] != ids[:-1])]
+    return firsts
 
 
 def _among(ids: Ids, wanted: Ids) -> Ints:

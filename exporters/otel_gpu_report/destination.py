@@ -71,7 +71,7 @@ class ReportDestination(Destination):
         outlet = self._outlet
         due = outlet.live and outlet.keeps_run and time.monotonic() >= self._saved + self._pause
         if due and self._collector.has_content:
-            self._save(self._collector.digest(outlet.losses, complete=False))
+            self._save(self._collector.digest(outlet.losses, complete=False, encoded=True))
             self._saved = time.monotonic()
             self._pause = min(max(2 * self._pause, _FIRST_PAUSE), _LAST_PAUSE)
 

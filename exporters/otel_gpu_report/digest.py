@@ -10,7 +10,7 @@ import gzip
 import zlib
 from collections.abc import Sized
 from pathlib import Path
-from typing import Annotated, Any, Final
+from typing import Annotated, Any, Final, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -39,6 +39,9 @@ def _within(positions: list[int], low: int, high: int) -> None:
 
 class Record(msgspec.Struct, omit_defaults=True):
     pass
+
+
+_Record = TypeVar("_Record", bound=Record)
 
 
 class Series(Record):
@@ -202,6 +205,11 @@ def _plain(value: object) -> object:
 
 def pack(value: object) -> bytes:
     return gzip.compress(msgspec.json.encode(value, enc_hook=_plain), compresslevel=1, mtime=0)
+
+
+def encoded(record: _Record) -> _Record:
+    """A stand-in for the record, a fraction of its size, which is good only for `pack`."""
+    return cast(_Record, msgspec.Raw(msgspec.json.encode(record, enc_hook=_plain)))
 
 
 def save(digest: Digest, part: Path) -> None:

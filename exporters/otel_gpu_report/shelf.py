@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Final
 
@@ -110,15 +110,13 @@ class Shelf:
         """Let go of the least wanted."""
         del self._kept[next(span for span in reversed(self._reasons()) if span in self._kept)]
 
-    def timelines(self) -> list[Timeline]:
-        timelines = []
+    def timelines(self) -> Iterator[Timeline]:
         for span, reasons in self._reasons().items():
             if kept := self._kept.get(span):
                 timeline = kept.cut.timeline(kept.name, kept.start, kept.end - kept.start)
                 timeline.reasons, timeline.iteration = reasons, kept.iteration
                 timeline.trace_id, timeline.span_id = f"{kept.trace:032x}", f"{span:016x}"
-                timelines.append(timeline)
-        return timelines
+                yield timeline
 
 
 class Stretch:

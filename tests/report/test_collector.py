@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -16,11 +17,12 @@ from otel_gpu.output.findings import Finding
 from otel_gpu.output.metrics import Point
 from otel_gpu.output.spans import Shape, SpanRows, Spans
 from otel_gpu.output.steps import StepRows, Steps
+from otel_gpu.pipeline.pipeline import Pipeline
 from otel_gpu_report import collector, cuts, digest, page, terminal
 from otel_gpu_report.collector import Collector
 from otel_gpu_report.summary import summarise
 from tests.report.support import MS, RESOURCE, digest_of, figures_of
-from tests.support.scenario import MAIN, Script
+from tests.support.scenario import MAIN, SECOND, Run, Script
 
 
 def types_in(timeline):
@@ -237,3 +239,26 @@ def test_the_page_keeps_to_its_size_when_nothing_compresses():
         digest.Finding("oom", "<" * 2000, "&" * 2000, n, None, "p") for n in range(200)
     ]
     assert 8e6 < len(page.render(summarise([kept]))) < 10e6
+
+
+def collect_steps(count):
+    """A step a second. Gives the collector, and weak references to the spans that it was sent."""
+    run, script, keeper, sent = Run(), Script(), Collector(live=True), []
+    run.send_spans = lambda spans: sent.append(weakref.ref(spans))
+    run.pipeline = Pipeline(run.outlet, [run, keeper])
+    for second in range(count):
+        script.step(second * SECOND, second)
+        run.feed(script, now=(second + 1) * SECOND)
+    return keeper, sent
+
+
+def test_the_spans_of_finished_steps_are_let_go():
+    keeper, sent = collect_steps(20)
+    assert [each() is not None for each in sent] == [False] * (len(sent) - 2) + [True] * 2
+    assert keeper.digest(Losses()).processes[0].timelines
+
+
+def test_a_digest_that_is_encoded_piece_by_piece_is_saved_the_same():
+    keeper, _ = collect_steps(5)
+    plain, encoded = (keeper.digest(Losses(), encoded=each) for each in (False, True))
+    assert digest.pack(encoded) == digest.pack(plain)
