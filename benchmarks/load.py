@@ -19,6 +19,7 @@ from otel_gpu.journal.format import FOLDER_VARIABLE
 
 _RANKS, _WARM_UP_SECONDS, _SECONDS = 8, 45, 45
 _STEPS, _STEPS_PER_SECOND = 1_000_000, 10_000
+_FLAT_MB = 2  # a leak of 4 bytes a step would exceed it
 
 
 def _paced(jobs: list[Workload], seconds: int) -> None:
@@ -110,8 +111,15 @@ def _soak() -> list[Result]:
         quarter = len(samples) // 4
         growth = max(samples[-quarter:]) - max(samples[quarter : 2 * quarter])
         name = f"Memory in the {where} over {_STEPS:,} steps with ever-new names"
-        detail = f"{growth:+.1f} MB from the second quarter to the last; {dropped} dropped"
-        results.append(Result(name, max(samples), " MB", at_most=limit, detail=detail))
+        results += [
+            Result(name, max(samples), " MB", at_most=limit, detail=f"{dropped} dropped"),
+            Result(
+                "... its growth from the second quarter to the last",
+                growth,
+                " MB",
+                at_most=_FLAT_MB,
+            ),
+        ]
     return results
 
 
