@@ -12,7 +12,7 @@ import numpy as np
 from otel_gpu.arrays import find
 from otel_gpu.conventions import attributes as names
 from otel_gpu.kinds import UNKNOWN
-from otel_gpu.output.spans import Shape, SpanRows, Spans
+from otel_gpu.output.spans import Attributes, Shape, SpanRows, Spans
 from otel_gpu.pipeline import forest
 from otel_gpu.table import Ids, Ints, Mask
 from otel_gpu_report import digest
@@ -39,26 +39,22 @@ class Cut:
 
     rows: SpanRows
     up: Ints
-    shapes: list[Shape]
-    numbers: dict[str, Ints]
+    # Not the `Shape` objects, which would keep alive all that is cached for them.
+    shapes: list[tuple[str, Attributes, str | None]]
+    numbers: dict[str, tuple[Ints, Ints]]  # the rows that have each, and their values
     omitted: int
-
-    @property
-    def weight(self) -> int:
-        """Its size, in spans or their like."""
-        return len(self.rows) + sum(shape.size for shape in self.shapes) // 100
+    weight: int  # its size, in spans or their like
 
     def timeline(self, name: str, time: int, duration: int) -> digest.Timeline:
-        numbers = {}
-        for key, values in self.numbers.items():
-            rows = np.flatnonzero(values != UNKNOWN)
-            if len(rows):
-                numbers[key] = digest.Sparse(rows.tolist(), values[rows].tolist())
+        numbers = {
+            key: digest.Sparse(rows.tolist(), values.tolist())
+            for key, (rows, values) in self.numbers.items()
+        }
         return digest.Timeline(
             name,
             time,
             duration,
-            [digest.Shape(each.name, dict(each.attributes), each.error) for each in self.shapes],
+            [digest.Shape(title, dict(values), error) for title, values, error in self.shapes],
             (self.rows.start - time).tolist(),
             (self.rows.end - self.rows.start).tolist(),
             self.rows.shape.tolist(),
@@ -197,9 +193,20 @@ class _Pool:
         kept.shape = shape.astype(np.int32)
         keys = {key: None for spans, _ in self._chosen for key in spans.numbers}
         keys.pop(names.DURATION_NS, None)
-        numbers = {key: self._numbers(key)[rows] for key in keys}
+        numbers = {}
+        for key in keys:
+            values = self._numbers(key)[rows]
+            if len(known := np.flatnonzero(values != UNKNOWN)):
+                numbers[key] = known, values[known]
         shapes = [self.shapes[at] for at in used.tolist()]
-        return Cut(kept, find(kept.span, kept.parent), shapes, numbers, total - len(rows))
+        return Cut(
+            kept,
+            find(kept.span, kept.parent),
+            [(shape.name, shape.attributes, shape.error) for shape in shapes],
+            numbers,
+            omitted=total - len(rows),
+            weight=len(rows) + sum(shape.size for shape in shapes) // 100,
+        )
 
     def _numbers(self, key: str) -> Ints:
         return np.concatenate(

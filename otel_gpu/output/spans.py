@@ -28,6 +28,8 @@ _LINK_BYTES = 40
 
 def clip(text: str) -> str:
     """The text as valid UTF-8 of at most `MAX_ATTRIBUTE_BYTES`, ending in "…" if it was cut."""
+    if type(text) is str and text.isascii() and len(text) <= MAX_ATTRIBUTE_BYTES:
+        return text  # not a copy, so that the shapes of one kernel share its name
     data = text.encode(errors="backslashreplace")
     if len(data) <= MAX_ATTRIBUTE_BYTES:
         return data.decode()
