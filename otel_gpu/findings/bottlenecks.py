@@ -19,6 +19,8 @@ from otel_gpu.table import Column, Ints
 WARM_UP_STEPS = 3
 _WINDOW_STEPS, _WINDOW_NS = 20, 5 * 10**9
 _FEWEST_STEPS, _LONG_WINDOW_NS = 5, 60 * 10**9
+# A window holds every figure of every step, so one of very short steps is judged early.
+_MOST_STEPS = 4096
 # Shares of the time from which each cause is worth a word.
 _DATA_SHARE, _DATA_IDLE_SHARE = 0.35, 0.2
 _LAUNCH_SHARE, _SYNC_SHARE, _COMMUNICATION_SHARE = 0.5, 0.15, 0.25
@@ -89,7 +91,8 @@ class Bottlenecks:
         self._stalls.count_within(review, rows[fair])
         count, length = self._count(), int(steps.end[-1] - self._window[0].start[0])
         needed = _FEWEST_STEPS if length >= _LONG_WINDOW_NS else _WINDOW_STEPS
-        return self._judge() if count >= needed and length >= _WINDOW_NS else []
+        full = count >= _MOST_STEPS or (count >= needed and length >= _WINDOW_NS)
+        return self._judge() if full else []
 
     def conclude(self) -> list[Found]:
         """A few steps are enough only if they are all that the job took."""
