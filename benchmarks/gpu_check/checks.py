@@ -173,6 +173,8 @@ def profiler(runner: Runner) -> Iterator[Row]:
         f"{theirs['counts']}, and {len(before)} of ours in as many steps",
         needs_gpu=True,
     )
+    launched = theirs["launched"]
+    yield Row("and sees each launch", launched == [len(before)] * 2, str(launched), needs_gpu=True)
     yield Row(
         "their durations agree within 5%",
         all(abs(each - ours) < 0.05 * ours for each in theirs["ns"]),

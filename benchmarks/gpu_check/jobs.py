@@ -20,6 +20,7 @@ from typing import Any
 REHEARSAL = "--rehearse" in sys.argv
 DEVICE = "cpu" if REHEARSAL else "cuda"
 Facts = dict[str, Any]
+_CALL_CATEGORIES = ("cuda_runtime", "cuda_driver")
 
 
 def load_torch(kernel_per_operator: bool = True) -> Any:
@@ -179,15 +180,18 @@ def profiler() -> Facts:
     train(20)
     otel_gpu.flush()
     train(20)
-    facts: Facts = {"counts": [], "ns": []}
+    facts: Facts = {"counts": [], "ns": [], "launched": []}
     for path in ("profiler.kineto.json", "profiler-again.kineto.json"):
         with torch.profiler.profile() as profile:
             train(20)
         train(20)
         profile.export_chrome_trace(path)
         with open(path) as file:
-            kernels = [e for e in json.load(file)["traceEvents"] if e.get("cat") == "kernel"]
+            events = json.load(file)["traceEvents"]
+        kernels = [e for e in events if e.get("cat") == "kernel"]
+        calls = {e["args"]["correlation"] for e in events if e.get("cat") in _CALL_CATEGORIES}
         facts["counts"].append(len(kernels))
+        facts["launched"].append(sum(kernel["args"]["correlation"] in calls for kernel in kernels))
         facts["ns"].append(round(sum(kernel["dur"] for kernel in kernels) * 1000))
     return facts
 
