@@ -13,6 +13,9 @@ from benchmarks.overhead.estimates import estimate
 from benchmarks.overhead.hosts import Host
 from benchmarks.overhead.training import MODULES, fit
 
+# Our own time is shared among this many, since each has its own layout of code and heap.
+_PROCESSES = 6
+
 
 @dataclass(frozen=True)
 class _Cost:
@@ -23,16 +26,22 @@ class _Cost:
     detail: str
 
     @classmethod
-    def of(cls, report: hosts.Report) -> _Cost:
-        on, off, control = (report["times"][turn] for turn in ("on", "off", "control"))
+    def of(cls, *reports: hosts.Report) -> _Cost:
+        on, off, control = (
+            [seconds for report in reports for seconds in report["times"][turn]]
+            for turn in ("on", "off", "control")
+        )
         step = statistics.median(off)
         added, margin = estimate([100 * (a / b - 1) for a, b in zip(on, off, strict=True)])
         zero, _ = estimate([100 * (a / b - 1) for a, b in zip(control, off, strict=True)])
-        added += 100 * report["background"] / step
+        added += 100 * statistics.fmean(report["background"] for report in reports) / step
         detail = (
             f"±{margin:.2f}%, control {zero:+.2f}%; {added * step * 1e4:,.0f} µs "
             f"on {step * 1e3:.1f} ms, {len(on):,} pairs"
         )
+        if len(reports) > 1:
+            each = [cls.of(report).added for report in reports]
+            detail += f" in {len(each)} processes, of {min(each):.2f}% to {max(each):.2f}%"
         return cls(added, margin, detail)
 
     def result(self, measure: str, at_most: float | None = None) -> Result:
@@ -48,8 +57,9 @@ def _run(host: Host, job: Sequence[str], size: tuple[int, int], seconds: float) 
 def _beside_peers(
     size: tuple[int, int], label: str, at_most: float, seconds: float, peer_seconds: float
 ) -> list[Result]:
-    ours = _Cost.of(_run(hosts.launcher, ("job", "tools:OtelGpu"), size, seconds))
-    uncompiled = _Cost.of(_run(hosts.uncompiled, ("job", "tools:OtelGpu"), size, 3 * peer_seconds))
+    job, share = ("job", "tools:OtelGpu"), seconds / _PROCESSES
+    ours = _Cost.of(*(_run(hosts.launcher, job, size, share) for _ in range(_PROCESSES)))
+    uncompiled = _Cost.of(_run(hosts.uncompiled, job, size, 3 * peer_seconds))
     peers = {
         name: _Cost.of(_run(host, ("job", tool), size, peer_seconds))
         for name, (tool, host) in hosts.PEER_TOOLS.items()

@@ -38,17 +38,20 @@ _MODULES: Final = (
 )
 
 
-def _use_the_heap() -> list[object]:
-    """Leave holes, as any job does. The first ones slow a step by over 1%, whoever makes them."""
-    sizes = random.Random(0).choices(range(8, 3000), k=3000)
+def _use_the_heap(seed: int) -> list[object]:
+    """Leave holes, as any job does. The first ones slow a step by over 1%, whoever makes them.
+
+    Where they lie matters too. With the same ones in every trio, that luck would never average out.
+    """
+    sizes = random.Random(seed).choices(range(8, 3000), k=3000)
     kept: list[object] = [(bytes(size), {size: size}, [size]) for size in sizes]
     return kept[::4]
 
 
-def _copy(step: Callable[[], None], instrumented: bool, parent: Connection) -> None:
+def _copy(step: Callable[[], None], instrumented: bool, seed: int, parent: Connection) -> None:
     # Any GPU job has threads. After a process's first, libc's allocator takes locks for good.
     threading.Thread(target=int).start()
-    _kept = _use_the_heap()
+    _kept = _use_the_heap(seed)
     if instrumented:
         otel_gpu.instrument()
     for _ in range(RECORDED_STEPS):
@@ -67,13 +70,14 @@ def _copy(step: Callable[[], None], instrumented: bool, parent: Connection) -> N
         parent.send((time.process_time() - began) / _STEPS_IN_A_TURN)
 
 
-def _trio(step: Callable[[], None], first: int) -> tuple[dict[str, float], int]:
+def _trio(step: Callable[[], None], number: int) -> tuple[dict[str, float], int]:
     """Each copy's seconds for a step, and how many more calls the instrumented one makes in it."""
     forking = multiprocessing.get_context("fork")
-    pipes, copies = {}, []
+    pipes, copies, first = {}, [], number % len(TURNS)
     for turn in TURNS[first:] + TURNS[:first]:
         pipes[turn], theirs = forking.Pipe()
-        copies.append(forking.Process(target=_copy, args=(step, turn == "on", theirs), daemon=True))
+        arguments = (step, turn == "on", number * len(TURNS) + TURNS.index(turn), theirs)
+        copies.append(forking.Process(target=_copy, args=arguments, daemon=True))
         copies[-1].start()
         theirs.close()
     calls = {turn: pipe.recv() for turn, pipe in pipes.items()}
@@ -101,7 +105,7 @@ def measure(training: Training, seconds: float) -> dict[str, Any]:
     trios: list[tuple[dict[str, float], int]] = []
     end = time.monotonic() + seconds
     while time.monotonic() < end or len(trios) < 8:
-        trios.append(_trio(step, len(trios) % len(TURNS)))
+        trios.append(_trio(step, len(trios)))
     return {
         "times": {turn: [times[turn] for times, _ in trios] for turn in TURNS},
         "background": 0.0,
