@@ -66,18 +66,11 @@ const Call *calls_find(const CallRecord *record) {
     return call->role <= CALL_ECHO ? NULL : call;
 }
 
-static bool switch_calls(bool ignored, bool on) {
-    bool any = false;
+void calls_silence_ignored(void) {
     for (int runtime = 0; runtime < 2; runtime++) {
         int (*enable)(uint32_t, uint8_t) =
             runtime ? cupti->cuptiActivityEnableRuntimeApi : cupti->cuptiActivityEnableDriverApi;
         for (uint32_t id = 1; enable && id < MAX_IDS; id++)
-            if (exists[runtime][id] && (calls[runtime][id].role == CALL_IGNORED) == ignored)
-                any |= !enable(id, on);
+            if (exists[runtime][id] && calls[runtime][id].role == CALL_IGNORED) enable(id, 0);
     }
-    return any;
 }
-
-void calls_silence_ignored(void) { switch_calls(true, false); }
-
-bool calls_trace_by_name(bool on) { return switch_calls(false, on); }

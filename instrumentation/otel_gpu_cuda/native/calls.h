@@ -26,6 +26,3 @@ const Call *calls_find(const CallRecord *record);
 
 /* Has CUPTI 12.5 or newer skip the ignored calls, until their kind is next enabled. */
 void calls_silence_ignored(void);
-
-/* Switches just the calls that matter, with no need for their kinds. False if CUPTI can't. */
-bool calls_trace_by_name(bool on);

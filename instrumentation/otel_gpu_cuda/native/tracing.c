@@ -11,9 +11,8 @@
 /* Work before calls, and back again: a launch is then never traced without its work. */
 static const int kinds[] = {KIND_CONCURRENT_KERNEL, KIND_MEMCPY,  KIND_MEMCPY2,
                             KIND_MEMSET,            KIND_RUNTIME, KIND_DRIVER};
-static bool enabled[COUNT(kinds)], by_name, announced, clock_is_ours, clock_is_checkable;
+static bool enabled[COUNT(kinds)], announced, clock_is_ours, clock_is_checkable;
 static int earlier_thread_ids;
-static uint32_t version;
 static int64_t flushed, enabled_at;
 static _Atomic int64_t epoch;
 /* A client that takes our callbacks, or disables our kinds, makes the GPU look idle. So each flush
@@ -57,6 +56,7 @@ int tracing_claim(void) {
     int result = cupti->cuptiActivityRegisterCallbacks(buffers_lend, buffers_take_back);
     if (result) return result;
     if (!tracing_began) {
+        uint32_t version = 0;
         cupti->cuptiGetVersion(&version);
         buffers_may_refuse = version >= VERSION_12_9;
         epoch = read_clock(CLOCK_REALTIME) - now();
@@ -98,11 +98,6 @@ int tracing_enable(int state, bool early) {
     buffers_wanted_since = now();
     buffers_resting = false;
     for (size_t at = 0; at < COUNT(kinds); at++) {
-        /* With the calls' kinds on, even a silenced call costs time, and PyTorch makes eight for
-         * each launch. But CUPTI overlooks calls that are enabled by name once it has a context. */
-        if (kinds[at] == KIND_RUNTIME && early && version >= VERSION_13)
-            by_name = calls_trace_by_name(true);
-        if (by_name) break;
         int result = cupti->cuptiActivityEnable(kinds[at]);
         if (result) {
             tracing_disable();
@@ -110,7 +105,9 @@ int tracing_enable(int state, bool early) {
         }
         enabled[at] = true;
     }
-    if (!by_name) calls_silence_ignored();
+    /* Even a silenced call costs time. Enabling calls singly, without their kinds, is a third
+     * cheaper, but CUPTI overlooks that once it has a context: after any pause or rest. */
+    calls_silence_ignored();
     if (options[OPTION_WHOLE_GRAPHS]) trace_whole_graphs(early);
     announce(state, enabled_at = now());
     announced = true;
@@ -127,7 +124,6 @@ static int64_t last_heard(void) { return flushed > enabled_at ? flushed : enable
 
 void tracing_disable(void) {
     announce_end(silences ? last_heard() : now());
-    if (by_name) calls_trace_by_name(by_name = false);
     for (size_t at = COUNT(kinds); at--; enabled[at] = false)
         if (enabled[at]) cupti->cuptiActivityDisable(kinds[at]);
     buffers_resting = true;
@@ -181,6 +177,5 @@ bool tracing_release(int64_t patience) {
 void tracing_abandon(void) {
     announce_end(last_heard());
     for (size_t at = 0; at < COUNT(kinds); at++) enabled[at] = false;
-    by_name = false;
     buffers_write_off();
 }

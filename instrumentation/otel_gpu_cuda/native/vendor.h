@@ -30,7 +30,7 @@ enum {
 };
 enum { DOMAIN_DRIVER_API = 1, DOMAIN_RUNTIME_API = 2 };
 enum { ATTR_PER_THREAD_ACTIVITY_BUFFER = 9, FLAG_FLUSH_FORCED = 1, THREAD_ID_TYPE_DEFAULT = 0 };
-enum { ERROR_MAX_LIMIT_REACHED = 12, VERSION_12_9 = 27, VERSION_13 = 130000 };
+enum { ERROR_MAX_LIMIT_REACHED = 12, VERSION_12_9 = 27 };
 /* The null, legacy and per-thread streams, which mean something only in a context. */
 enum { LAST_SPECIAL_STREAM = 2 };
 
