@@ -15,8 +15,9 @@ import threading
 
 import pyte
 
-from tests.backends.programs import find, wait_until
+from tests.backends.programs import find
 from tests.support.ports import free_port
+from tests.support.waiting import until
 
 _ROWS, _COLUMNS = 60, 240
 
@@ -42,7 +43,7 @@ class Collector:
             return any(all(word in row for word in words) for row in self._screen.display)
 
         try:
-            wait_until(shown, f"a row with {words}", timeout=60)
+            until(shown, f"a row with {words}", timeout=60)
         except AssertionError as error:
             raise AssertionError("\n".join([str(error), *self._screen.display])) from None
 
@@ -79,7 +80,7 @@ def running_collector(folder):
     watcher = threading.Thread(target=collector._watch, daemon=True)
     watcher.start()
     try:
-        wait_until(collector._is_listening, "otel-tui")
+        until(collector._is_listening, "otel-tui")
         yield collector
     finally:
         program.kill()

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from tests.backends import jaeger_thrift
 from tests.backends.browser import open_tab
-from tests.backends.programs import http, serving, wait_until
+from tests.backends.programs import http, serving
 from tests.support.ports import free_port
 from tests.support.receiver import Receiver
 from tests.support.telemetry import REQUESTS
+from tests.support.waiting import until
 
 _LISTENERS = (
     "admin.http.host-port",
@@ -138,7 +139,7 @@ class Jaeger:
             if signal == "traces":
                 for group in REQUESTS[signal].FromString(body).resource_spans:
                     self._post(group)
-        wait_until(lambda: self._saved() == self._spans, "Jaeger to store every span")
+        until(lambda: self._saved() == self._spans, "Jaeger to store every span")
 
     def _post(self, group):
         spans = [span for scope in group.scope_spans for span in scope.spans]

@@ -7,11 +7,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.backends.programs import wait_until
 from tests.fakes import cuda
 from tests.fakes.nvml import MIB, FakeNvml, synthetic_gpu
 from tests.support.commands import OTEL_GPU, environment
 from tests.support.receiver import Receiver
+from tests.support.waiting import until
 
 _BOTH_RANKS = 'for rank in 0 1; do RANK=$rank LOCAL_RANK=$rank WORLD_SIZE=2 "$@" & done; wait'
 # One from each of the senders' separate sources: the ranks, their allocators and the driver.
@@ -77,7 +77,7 @@ def record(folder):
                 assert launcher.poll() is None, "the job ended early"
                 return len(list(folder.glob(f"{stage}-?"))) == 2
 
-            wait_until(is_reached, stage, timeout=300)
+            until(is_reached, stage, timeout=300)
             _fresh_moment(receiver)
             return _fresh_moment(receiver)
 

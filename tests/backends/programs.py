@@ -4,12 +4,12 @@ import contextlib
 import os
 import shutil
 import subprocess
-import time
 
 import pytest
 import requests
 
 from tests.support.commands import ROOT
+from tests.support.waiting import until
 
 # Every server here is on loopback, whatever proxy the developer has set.
 http = requests.Session()
@@ -19,17 +19,6 @@ http.trust_env = False
 def find(name):
     path = shutil.which(name, path=f"{ROOT / '.tools' / 'bin'}{os.pathsep}{os.environ['PATH']}")
     return path or pytest.skip(f"{name} is not installed: run .ci/install-backends")
-
-
-def wait_until(condition, what, timeout=120):
-    """The condition's first true value. A refused connection counts as false."""
-    deadline = time.monotonic() + timeout
-    while True:
-        with contextlib.suppress(requests.ConnectionError):
-            if value := condition():
-                return value
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.1)
 
 
 @contextlib.contextmanager
@@ -48,10 +37,11 @@ def serving(name, arguments, folder, ready, env=None):
 
     def is_up():
         assert server.poll() is None, log.read_text()
-        return http.get(ready, timeout=30).ok
+        with contextlib.suppress(requests.ConnectionError):
+            return http.get(ready, timeout=30).ok
 
     try:
-        wait_until(is_up, name)
+        until(is_up, name)
         yield
     finally:
         server.kill()

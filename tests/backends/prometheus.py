@@ -8,10 +8,11 @@ import contextlib
 import time
 from dataclasses import dataclass
 
-from tests.backends.programs import http, serving, wait_until
+from tests.backends.programs import http, serving
 from tests.support.ports import free_port
 from tests.support.receiver import Receiver
 from tests.support.telemetry import REQUESTS, attributes
+from tests.support.waiting import until
 
 
 @dataclass
@@ -87,7 +88,7 @@ class Prometheus:
         marker = f'forwarded{{requests="{self._requests}"}}'
         line = f"{marker} 1 {time.time_ns() // 10**6}\n"
         http.post(f"{self._agent}/api/v1/import/prometheus", data=line, timeout=60)
-        wait_until(lambda: self._get("query", {"query": marker})["result"], "the last point")
+        until(lambda: self._get("query", {"query": marker})["result"], "the last point")
         refusals = http.get(f"{self._agent}/metrics", timeout=60).text.splitlines()
         dropped = [row for row in refusals if row.startswith("vmagent_remotewrite_packets_dropped")]
         assert [row.split()[-1] for row in dropped] == ["0"], "Prometheus refused some points"

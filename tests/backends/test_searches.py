@@ -13,9 +13,9 @@ import pytest
 
 from otel_gpu.conventions import registry
 from tests.backends.ordering import violations
-from tests.backends.programs import wait_until
 from tests.backends.prometheus import running_prometheus
 from tests.support.commands import OTEL_GPU, ROOT, environment
+from tests.support.waiting import until
 
 PAGE = (ROOT / "docs" / "searches.md").read_text()
 QUERIES = dict(re.findall(r"^### (.*?)\n.*?```promql\n(.*?)```", PAGE, re.M | re.S))
@@ -55,13 +55,13 @@ def history(tmp_path_factory):
     ):
 
         def reach(moment, condition, ranks):
-            wait_until(lambda: len(prometheus.query(condition)) == ranks, moment)
+            until(lambda: len(prometheus.query(condition)) == ranks, moment)
             times[moment] = time.time()
 
         steps = "dl_step_duration_seconds_count"
         reach("slow", f"{steps} - min_over_time({steps}[5m]) >= 10", 2)
         (folder / "hang").touch()
-        wait_until((folder / "hung").exists, "the hang")
+        until((folder / "hung").exists, "the hang")
         reach("hung", "dl_progress_stalled_seconds > 4", 2)
         os.kill(second.pid, signal.SIGSTOP)
         reach(

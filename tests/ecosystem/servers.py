@@ -8,9 +8,9 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 
-from tests.backends.programs import wait_until
 from tests.support.commands import environment
 from tests.support.ports import free_port
+from tests.support.waiting import until
 
 CLIENTS = 50
 
@@ -69,7 +69,7 @@ def running_server(command, folder, env):
             return True
 
     try:
-        wait_until(is_up, "the server", 300)
+        until(is_up, "the server", 300)
         yield Server(port)
         os.killpg(process.pid, signal.SIGINT)
         process.wait(300)

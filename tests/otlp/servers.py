@@ -43,13 +43,6 @@ class Call:
     time: float = field(default_factory=time.monotonic)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-
-
 class _Endpoint:
     """`behave(call)` gives None to accept a request, or what to do instead."""
 

@@ -14,8 +14,9 @@ from grpc import StatusCode
 from otel_gpu_otlp import backlog, sender
 from otel_gpu_otlp.signals import TRACES
 from tests.otlp.samples import Run, export, numbers, spans
-from tests.otlp.servers import NOT_HTTP, RESET, SILENCE, TRICKLE, Answer, first, wait_until
+from tests.otlp.servers import NOT_HTTP, RESET, SILENCE, TRICKLE, Answer, first
 from tests.support.run_folders import read_run_folder
+from tests.support.waiting import until
 
 HTTP, GRPC = "http/protobuf", "grpc"
 
@@ -88,7 +89,7 @@ def test_down_at_the_start_and_back_later(serve, capsys):
         run.send().send().flush()
     assert numbers(read_run_folder(run.folder)) == list(range(100))
     endpoint.start()
-    wait_until(lambda: endpoint.accepted)  # of its own accord
+    until(lambda: endpoint.accepted)  # of its own accord
     assert run.send().close().arrived_once(endpoint)
     assert not list(Path().iterdir())
     assert capsys.readouterr().err.count("takes no telemetry (Connection refused)") == 1
@@ -126,9 +127,9 @@ def test_nothing_waits_for_an_endpoint_that_never_answers(serve, monkeypatch, pr
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0")  # so only the deadline can end it
     endpoint, run = serve(lambda call: fault, protocol), Run()
     run.send()
-    wait_until(lambda: len(endpoint.calls) == 3)
+    until(lambda: len(endpoint.calls) == 3)
     # With no further call on it, as when the launcher is about to be killed.
-    wait_until(lambda: len(read_run_folder(run.folder).spans) == 10)
+    until(lambda: len(read_run_folder(run.folder).spans) == 10)
     run.send().close(0.3)
     assert run.arrived_once(export_to(serve(), run))
 
@@ -142,7 +143,7 @@ def test_a_request_that_times_out_is_tried_again_smaller(serve, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "300")
     endpoint, run = serve(lambda call: len(call.body) > 150_000 and SILENCE), Run()
     run.send(200, 2000)
-    wait_until(lambda: set(numbers(endpoint.telemetry())) == set(range(200)))
+    until(lambda: set(numbers(endpoint.telemetry())) == set(range(200)))
     assert run.close().losses == {}
 
 

@@ -13,9 +13,10 @@ import pytest
 import trustme
 
 from otel_gpu_otlp.signals import TRACES
-from tests.otlp.servers import NOT_HTTP, RESET, SILENCE, Answer, Proxy, first, wait_until
+from tests.otlp.servers import NOT_HTTP, RESET, SILENCE, Answer, Proxy, first
 from tests.support import commands
 from tests.support.run_folders import read_run_folder
+from tests.support.waiting import until
 
 STEPS = 30
 JOB = f"""
@@ -138,10 +139,10 @@ def test_a_success_that_is_garbage_is_counted(job, serve):
 def test_an_outage_in_mid_run(job, serve, fault):
     endpoint = serve()
     with start_job(job) as launcher:
-        wait_until(lambda: len(endpoint.telemetry().spans) >= 18 and endpoint.telemetry().points)
+        until(lambda: len(endpoint.telemetry().spans) >= 18 and endpoint.telemetry().points)
         endpoint.behave = lambda call: fault
         print(file=launcher.stdin, flush=True)
-        wait_until(lambda: len(read_run_folder(backlog()).spans) >= 18)
+        until(lambda: len(read_run_folder(backlog()).spans) >= 18)
         endpoint.behave = lambda call: None
         printed, _ = launcher.communicate()
     assert (launcher.returncode, printed) == (7, job[1])
@@ -153,7 +154,7 @@ def test_losses_reach_the_endpoint_as_a_metric(job, serve):
     endpoint = serve(lambda call: call.signal == "traces" and Answer(400))
     rejected = {"otel_gpu.stage": "export", "otel_gpu.reason": "rejected"}
     with start_job(job) as launcher:
-        wait_until(lambda: endpoint.telemetry().total("otel_gpu.dropped", rejected) >= 18)
+        until(lambda: endpoint.telemetry().total("otel_gpu.dropped", rejected) >= 18)
         printed, _ = launcher.communicate()
     assert (launcher.returncode, printed) == (7, job[1])
 
@@ -161,7 +162,7 @@ def test_losses_reach_the_endpoint_as_a_metric(job, serve):
 def test_a_backlog_outlives_its_launcher(job, serve):
     serve(lambda call: SILENCE)
     with start_job(job) as launcher:
-        wait_until(lambda: len(read_run_folder(backlog()).spans) >= 18)
+        until(lambda: len(read_run_folder(backlog()).spans) >= 18)
         launcher.kill()
         printed, _ = launcher.communicate()
     assert printed == job[1]

@@ -13,9 +13,10 @@ import pytest
 from otel_gpu.errors import UserError
 from otel_gpu_otlp import sender, store
 from tests.otlp.samples import EPOCH, Run, export, files, numbers, values
-from tests.otlp.servers import Answer, wait_until
+from tests.otlp.servers import Answer
 from tests.support.run_folders import read_run_folder
 from tests.support.telemetry import REQUESTS
+from tests.support.waiting import until
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 HOUR = 3600 * 10**9
@@ -154,7 +155,7 @@ def test_only_one_sends_a_folder_at_a_time(serve, recorded):
     endpoint = serve(lambda call: answering.wait() and None)
     other = threading.Thread(target=export, args=(recorded.folder,))
     other.start()
-    wait_until(lambda: endpoint.calls)
+    until(lambda: endpoint.calls)
     try:
         with pytest.raises(UserError, match="being sent"):
             export(recorded.folder)

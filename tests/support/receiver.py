@@ -2,10 +2,10 @@
 
 import gzip
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support.telemetry import Telemetry
+from tests.support.waiting import until
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -45,8 +45,10 @@ class Receiver:
 
     def wait_for(self, condition, timeout=120):
         """The telemetry so far, as soon as `condition` holds for it."""
-        deadline = time.monotonic() + timeout
-        while not condition(telemetry := self.telemetry()):
-            assert time.monotonic() < deadline, "the expected telemetry never came"
-            time.sleep(0.2)
-        return telemetry
+
+        def expected():
+            telemetry = self.telemetry()
+            return condition(telemetry) and telemetry
+
+        # Each look decodes everything again, on a core that the job may need.
+        return until(expected, "the expected telemetry", timeout, pause=0.2)
