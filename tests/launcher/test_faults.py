@@ -3,12 +3,11 @@
 import contextlib
 import os
 import signal
-import subprocess
 import sys
 
 import pytest
 
-from otel_gpu.run_folder import write_whole
+from tests.fakes.clock import FakeClock
 from tests.launcher.jobs import (
     PAUSES,
     STEPS,
@@ -21,7 +20,7 @@ from tests.launcher.jobs import (
     state,
 )
 from tests.otlp.servers import HttpEndpoint
-from tests.support.commands import OTEL_GPU, ROOT, run, run_script, write_script
+from tests.support.commands import OTEL_GPU, run, run_script, write_script
 from tests.support.receiver import Receiver
 from tests.support.waiting import until
 
@@ -169,13 +168,12 @@ with otel_gpu.step():
 
 @pytest.mark.parametrize("jump", [-86_400, 86_400])
 def test_a_jump_of_the_wall_clock(tmp_path, receiver, jump):
-    shim, clock = tmp_path / "clock.so", tmp_path / "clock"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, ROOT / "tests/fakes/clock.c"], check=True)
-    env = {"LD_PRELOAD": str(shim), "FAKE_CLOCK": str(clock), "OTEL_METRIC_EXPORT_INTERVAL": "200"}
+    clock = FakeClock(tmp_path)
+    env = clock.environment | {"OTEL_METRIC_EXPORT_INTERVAL": "200"}
     with started(launch_command(tmp_path, PAUSES), tmp_path, env | receiver.environment) as job:
         job.stdout.readline()
         receiver.wait_for(lambda telemetry: len(telemetry.of_type("step")) == 2)
-        write_whole(clock, str(jump).encode())
+        clock.set_wrong_by(jump)
         assert job.communicate("\n")[0] == "finished\n"
     telemetry = receiver.telemetry()
     assert (job.returncode, iterations(telemetry)) == (0, [0, 1, 2])

@@ -9,10 +9,12 @@ import sys
 from itertools import pairwise
 from pathlib import Path
 
+import grpc
 import pytest
 import trustme
 
 from otel_gpu_otlp.signals import TRACES
+from tests.fakes.clock import FakeClock
 from tests.otlp.servers import NOT_HTTP, RESET, SILENCE, Answer, Proxy, first
 from tests.support import commands
 from tests.support.run_folders import read_run_folder
@@ -54,8 +56,8 @@ def run_job(job, **variables):
     return done.stderr
 
 
-def start_job(job):
-    variables = standard_variables() | {"OTEL_METRIC_EXPORT_INTERVAL": "100"}
+def start_job(job, **variables):
+    variables = standard_variables() | {"OTEL_METRIC_EXPORT_INTERVAL": "100"} | variables
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     environment = commands.environment(Path.cwd(), variables)
     return subprocess.Popen(job[0], env=environment, text=True, **pipes)
@@ -147,6 +149,49 @@ def test_an_outage_in_mid_run(job, serve, fault):
         printed, _ = launcher.communicate()
     assert (launcher.returncode, printed) == (7, job[1])
     assert_whole(endpoint)
+    assert not Path("otel-gpu-runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("protocol", "fault"),
+    [("http/protobuf", RESET), ("grpc", Answer(grpc.StatusCode.UNAVAILABLE))],
+    ids=["http", "grpc"],
+)
+def test_an_outage_of_a_quarter_of_an_hour(job, serve, tmp_path, protocol, fault):
+    endpoint, clock = serve(protocol=protocol), FakeClock(tmp_path)
+    outage, leap = 900, 15  # a leap is longer than any pause between tries
+
+    def tries():
+        return sum(call.signal == "traces" for call in list(endpoint.calls))
+
+    def leap_to_the_next_try():
+        before = tries()
+        until(lambda: clock.advance(leap) or tries() > before, "another try", pause=0.1)
+
+    # With a timeout, a leap could make a request that was accepted look lost.
+    with start_job(job, **clock.environment, OTEL_EXPORTER_OTLP_TIMEOUT="0") as launcher:
+        until(lambda: len(endpoint.telemetry().spans) == 20 and endpoint.telemetry().points)
+        endpoint.behave = lambda call: fault
+        print(file=launcher.stdin, flush=True)
+        until(lambda: len(read_run_folder(backlog()).spans) == 20)
+        for _ in range(outage // leap):
+            leap_to_the_next_try()
+        assert len(endpoint.telemetry().spans) == 20
+        endpoint.behave = lambda call: None
+        leap_to_the_next_try()
+        until(lambda: len(endpoint.telemetry().spans) == 40, "the backlog, before the job ends")
+        printed, said = launcher.communicate()
+    assert (launcher.returncode, printed) == (7, job[1])
+    assert said.count("takes no telemetry") == 1
+    assert "dropped" not in said
+    assert_whole(endpoint)
+    got = endpoint.telemetry()
+    assert not got.findings()
+    steps = got.of_type("step")
+    assert steps[20].start - steps[19].end >= outage * 1e9
+    # Not only the latest totals, but the readings from all through the outage.
+    readings = [point.time for point in got.points if point.name == "dl.step.duration"]
+    assert {(time - steps[19].end) // (outage / 2 * 1e9) for time in readings} >= {0, 1}
     assert not Path("otel-gpu-runs").exists()
 
 
