@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import resource
+import sys
 import threading
 import time
 from collections.abc import Callable
 
 from otel_gpu.errors import report_fault, say
 from otel_gpu.hosting import launcher_recovery as recovery
+from otel_gpu.hosting.launcher_stderr import QueuedStderr
 from otel_gpu.job.config import JobConfig
 from otel_gpu.journal.folder import Journal
 from otel_gpu.output.destination import Destination, Outlet
@@ -26,7 +28,7 @@ _SENDING_SHARE = 0.65
 _WAITING_SHARE = 0.93
 # Workers often end a moment after their parent.
 _STRAGGLER_SECONDS = 0.25
-# Even our last words can block, on a pipe that nobody reads.
+# Past the deadline, for a disk that is slow to remove the journal or to say what is in it.
 _STUCK_SECONDS = 1.0
 
 
@@ -77,10 +79,12 @@ class Host:
         self._deadline: float | None = None
         self._delivered = False
         self._threads: list[threading.Thread] = []
+        self._stderr = QueuedStderr(sys.stderr)
 
     def start(self, *, nested: bool) -> None:
         """Under another launcher, leave the devices' metrics to that one."""
         _allow_many_files()
+        self._stderr.start()
         recover = functools.partial(recovery.recover_all, self._outlet.settings, self._send_by)
         self._threads.append(_in_background("exporting", lambda: self._serve(nested)))
         self._threads.append(_in_background("recovery", recover))
@@ -110,8 +114,10 @@ class Host:
 
     def finish(self, statuses: dict[int, int]) -> None:
         """Deliver the rest once the job has ended, and say what could not be."""
+        last_words = time.monotonic() + _WAITING_SHARE * self._exit_seconds
         ending = _in_background("the last delivery", lambda: self._finish(statuses))
         ending.join(self._exit_seconds + _STUCK_SECONDS)
+        self._stderr.finish(last_words)
 
     def _finish(self, statuses: dict[int, int]) -> None:
         began, allowed = time.monotonic(), self._exit_seconds

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from tests.launcher.jobs import STEPS, iterations, journals, launch_command, started
+from tests.launcher.jobs import PAUSES, STEPS, iterations, journals, launch_command, started
 from tests.support.commands import OTEL_GPU, otel_gpu, run
+from tests.support.waiting import until
 
 
 @pytest.mark.parametrize(
@@ -82,22 +83,41 @@ def test_a_broken_stderr_changes_nothing(tmp_path):
         assert launcher.wait() == 5
 
 
-def test_a_stderr_that_nobody_reads_cannot_hold_up_exit(tmp_path):
-    source = """
-        import os
-        pipe = os.open("/proc/self/fd/2", os.O_WRONLY | os.O_NONBLOCK)
-        try:
-            while True:
-                os.write(pipe, b"x")
-        except BlockingIOError:
-            exit(5)
-        """
-    command = launch_command(tmp_path, source)
-    read, write = os.pipe()
-    with started(command, tmp_path, {"OTEL_GPU_EXIT_SECONDS": "0.1"}, stderr=write) as launcher:
-        assert launcher.wait() == 5
-    os.close(read)
-    os.close(write)
+FILLS_STDERR = """
+import os
+pipe = os.open("/proc/self/fd/2", os.O_WRONLY | os.O_NONBLOCK)
+try:
+    while True:
+        os.write(pipe, b"x")
+except BlockingIOError:
+    pass
+"""
+
+
+@pytest.mark.parametrize("seconds", ["0.1", "3"])
+def test_a_stderr_that_nobody_reads_cannot_hold_up_exit(tmp_path, seconds):
+    # The time past the deadline that a stuck disk gets is made endless, so none of it may be used.
+    code = (
+        "from otel_gpu.hosting import launcher_host; launcher_host._STUCK_SECONDS = 1e6\n"
+        "from otel_gpu.cli.main import main; main()"
+    )
+    job = launch_command(tmp_path, FILLS_STDERR + STEPS + "exit(5)")
+    command = [sys.executable, "-c", code, *job[1:]]
+    with started(command, tmp_path, {"OTEL_GPU_EXIT_SECONDS": seconds}) as launcher:
+        assert launcher.wait(120) == 5
+
+
+def test_a_full_stderr_holds_up_no_telemetry_and_gets_every_line_later(tmp_path, receiver):
+    command = launch_command(tmp_path, FILLS_STDERR + PAUSES + "sys.stdin.readline()")
+    with started(command, tmp_path, receiver.environment | {"OTEL_GPU_HANG_SECONDS": "1"}) as job:
+        receiver.wait_for(lambda telemetry: telemetry.findings("hang"))
+        print(file=job.stdin, flush=True)
+        receiver.wait_for(lambda telemetry: iterations(telemetry) == [0, 1, 2])
+        print(file=job.stdin, flush=True)
+        until(lambda: not journals(tmp_path), "the last delivery")
+        said = job.communicate()[1]
+    assert job.returncode == 0
+    assert said.index("otel-gpu: hang: ") < said.index("otel-gpu: sent ")
 
 
 def test_blas_starts_no_threads_in_the_launcher(tmp_path):

@@ -1,0 +1,63 @@
+"""The launcher's stderr is the job's too, and may be a full pipe or a stopped terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import select
+import sys
+import threading
+import time
+from collections import deque
+from typing import TextIO
+
+# Past the deadline, for a stream that has room: a busy machine must not cost us our last words.
+_WRITING_SECONDS = 1.0
+_LOOK_SECONDS = 0.005
+
+
+class QueuedStderr(io.TextIOBase):
+    """Writing never waits: the pipeline and the senders speak while they hold their locks."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+        self._texts: deque[str] = deque()  # few, since warnings and findings are rationed
+        self._changed = threading.Condition()
+
+    def start(self) -> None:
+        """Become `sys.stderr`, unless that was closed."""
+        if (stream := self._stream) is not None:
+            name = "otel-gpu stderr"
+            threading.Thread(target=self._pass_on, args=(stream,), name=name, daemon=True).start()
+            sys.stderr = self
+
+    def write(self, text: str) -> int:
+        with self._changed:
+            self._texts.append(text)
+            self._changed.notify_all()
+        return len(text)
+
+    def finish(self, deadline: float) -> None:
+        """Wait for the rest to be written. A reader that is behind gets until the deadline."""
+        with self._changed:
+            while self._texts:
+                limit = deadline + (_WRITING_SECONDS if self._has_room() else 0)
+                if time.monotonic() >= limit:
+                    return
+                self._changed.wait(_LOOK_SECONDS)
+
+    def _has_room(self) -> bool:
+        with contextlib.suppress(OSError, ValueError):
+            return bool(self._stream and select.select([], [self._stream], [], 0)[1])
+        return False
+
+    def _pass_on(self, stream: TextIO) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._texts)
+            with contextlib.suppress(OSError, ValueError):
+                stream.write(self._texts[0])
+                stream.flush()
+            with self._changed:
+                self._texts.popleft()
+                self._changed.notify_all()
