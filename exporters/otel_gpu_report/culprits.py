@@ -7,7 +7,7 @@ import msgspec
 from otel_gpu.conventions import findings as evidence
 from otel_gpu.findings import stragglers
 from otel_gpu.findings.bottlenecks import WARM_UP_STEPS
-from otel_gpu.findings.hangs import RankState, hang_finding
+from otel_gpu.findings.hangs import EXITED, RankState, hang_finding
 from otel_gpu.findings.review import Found
 from otel_gpu.pipeline.shapes import known
 from otel_gpu_report.digest import Finding, Process
@@ -69,7 +69,7 @@ def _silent(run: Run, process: Process, since: int, time: int) -> RankState | No
         return None
     if not run.complete[process.id] and still.seen < since + CLOCK_SLACK_NS:
         return None  # its launcher was killed before it could tell
-    doing = "has exited" if run.complete[process.id] and process.last < time else None
+    doing = EXITED if run.complete[process.id] and process.last < time else None
     doing = doing or "outside any step, or compiling or saving"
     return RankState(process.rank, doing, sequences=still.sequences)
 

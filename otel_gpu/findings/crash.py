@@ -44,7 +44,7 @@ class Death:
             return f"was killed by {self.signal}"
         if self.status is not None:
             return f"exited abruptly with status {os.WEXITSTATUS(self.status)}"
-        return "died, and so did its launcher" if self.with_launcher else "died"
+        return "died, and so did its launcher" if self.with_launcher else "ended abruptly"
 
 
 def crash_finding(pipeline: ProcessPipeline, death: Death, time: int) -> Found | None:
@@ -64,6 +64,9 @@ def crash_finding(pipeline: ProcessPipeline, death: Death, time: int) -> Found |
         at = "" if where.names else " between steps"
         message += f"{at} ({'' if where.root >= 0 else 'after '}iteration {progress.iteration})"
     message += "."
+    # A shell's own status of 0 proves nothing: `python train.py | tee log` has that after a crash.
+    if death.status is None and not (death.out_of_memory or death.with_launcher):
+        message += " Its exit status was not seen, so a signal or `os._exit` may have ended it."
     if progress.last_kernels:
         message += f" Its last kernel was {progress.last_kernels[-1]}."
     if isinstance(allocated := memory.get(names.ALLOCATED), int):

@@ -11,6 +11,8 @@ from otel_gpu.conventions import findings as evidence
 from otel_gpu.findings import words
 from otel_gpu.findings.review import Found
 
+EXITED = "has exited"
+
 
 @dataclass
 class RankState:
@@ -97,6 +99,11 @@ def _how_to_look(state: RankState) -> str:
     return f"Take its stack with `py-spy dump --native --pid {pid}`."
 
 
+def _may_be_working(state: RankState) -> bool:
+    """CPU time would not tell: a rank that waits for its GPU spins, and one that uploads sleeps."""
+    return state.doing != EXITED and not (state.waiting or state.in_data)
+
+
 def _verdict(states: Sequence[RankState], world_size: int) -> tuple[int | None, str, str]:
     """The first rank to blame, a sentence, and the next step."""
     suspects, skipped = _suspects(states, world_size)
@@ -104,6 +111,9 @@ def _verdict(states: Sequence[RankState], world_size: int) -> tuple[int | None, 
     same_calls = "Look for a branch that makes some ranks skip a collective, or call another."
     if blamed and skipped:
         return blamed[0], f" The collectives of {words.ranks(blamed)} are out of step.", same_calls
+    if blamed == [0] and _may_be_working(suspects[0]):
+        doubt = " The others wait for rank 0, which may be busy with work that is not recorded."
+        return 0, doubt, f"{_how_to_look(suspects[0])} If it is, raise OTEL_GPU_HANG_SECONDS."
     if blamed:
         others = f" The others wait for {words.ranks(blamed)}." if len(blamed) < world_size else ""
         return blamed[0], others, _how_to_look(min(suspects, key=lambda state: state.rank or 0))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from otel_gpu import cgroup
 from otel_gpu.findings import stragglers
 from otel_gpu.findings.hang_watch import HangWatch, state_of
-from otel_gpu.findings.hangs import RankState
+from otel_gpu.findings.hangs import EXITED, RankState
 from otel_gpu.findings.machine import near_memory_limit, throttled
 from otel_gpu.findings.progress import Position
 from otel_gpu.findings.review import Job, job_of
@@ -74,7 +74,7 @@ class JobWatch:
         job, rank = job_of(ended.process), ended.process.rank
         if rank is None or (ended.process.world_size or 1) == 1:
             return
-        state = state_of(ended, Position(), "has exited")
+        state = state_of(ended, Position(), EXITED)
         self._states.setdefault(job, {})[rank] = dataclasses.replace(state, pid=None)
         profiles = self._profiles.setdefault(job, {})
         fewest = stragglers.FEWEST_STEPS if live else 2

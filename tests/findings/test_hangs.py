@@ -190,9 +190,30 @@ def test_with_nccl_a_collective_that_lacks_a_rank_is_a_hang_though_nothing_is_op
     assert [(finding.kind, finding.rank) for finding in run.findings] == [("hang", 2)]
 
 
+@pytest.mark.parametrize(
+    ("absent", "inside", "may_be_working"),
+    [(0, None, True), (0, SpanType.RANGE, True), (0, SpanType.DATA, False), (1, None, False)],
+)
+def test_a_silent_rank_0_is_not_said_to_be_stuck(absent, inside, may_be_working):
+    run, scripts = Run(), ranks(2)
+    for script in scripts:
+        last_step(script, flags=0)
+    if inside is not None:
+        scripts[absent].scope(inside, "it", 2 * SECOND)
+    reduce(scripts[1 - absent], 1, 2 * SECOND, ends=False, name="barrier")
+    stand_still(run, scripts, 3 * SECOND, 70)
+    [finding] = run.findings
+    assert (finding.kind, finding.rank) == ("hang", absent)
+    assert ("may be busy with work that is not recorded" in finding.message) == may_be_working
+    assert ("OTEL_GPU_HANG_SECONDS" in finding.next_step) == may_be_working
+
+
 def test_a_rank_that_dies_long_after_its_last_step_has_crashed():
     run, scripts = Run(), ranks(2)
     last_step(scripts[1], flags=0)
     stand_still(run, scripts, 2 * SECOND, 30)
     run.pipeline.end_process("p1", 32 * SECOND, Death())
-    assert [f.message for f in run.findings] == ["rank 1 died between steps (after iteration 7)."]
+    assert [f.message for f in run.findings] == [
+        "rank 1 ended abruptly between steps (after iteration 7). "
+        "Its exit status was not seen, so a signal or `os._exit` may have ended it."
+    ]

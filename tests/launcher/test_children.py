@@ -1,5 +1,7 @@
 """Jobs of many threads, and jobs under a shell."""
 
+import pytest
+
 from tests.support.commands import run, write_script
 
 JOB = """
@@ -44,3 +46,16 @@ def test_a_shells_exit_code_tells_how_its_child_died(tmp_path, receiver):
     run(command, tmp_path, receiver.environment, status=137)
     (crash,) = receiver.telemetry().findings("crash")
     assert "was killed by SIGKILL between steps" in crash.body
+
+
+@pytest.mark.parametrize("ending", ["os._exit(0)", "os.kill(os.getpid(), 9)"])
+def test_an_end_that_a_shell_hides_is_reported_as_no_more_than_abrupt(tmp_path, receiver, ending):
+    write_script(tmp_path, f"import os, otel_gpu\nwith otel_gpu.step():\n    {ending}")
+    # The launcher is stopped, or it might see the status just before the shell collects it.
+    script = "kill -STOP $PPID; python job.py; kill -CONT $PPID"
+    run(["otel-gpu", "run", "sh", "-c", script], tmp_path, receiver.environment)
+    (crash,) = receiver.telemetry().findings("crash")
+    (step,) = receiver.telemetry().of_type("step")
+    assert "ended abruptly in step" in crash.body
+    assert "so a signal or `os._exit` may have ended it" in crash.body
+    assert step.error == "The process ended abruptly"
