@@ -47,6 +47,8 @@ def main(chosen: list[str]) -> int:
         text = _machine() if name == "machine" else _table(name)
         missed |= "**missed**" in text
         page = PAGE.read_text(encoding="utf-8")
+        if name != "machine" and f"<!-- machine -->\n{_machine()}" not in page:
+            text += f"\nThis table is from another machine: {_machine()}"
         section = next(match for match in _SECTION.finditer(page) if match[2] == name)
         PAGE.write_text(page[: section.end(1)] + text + page[section.start(3) :], encoding="utf-8")
     return int(missed)
