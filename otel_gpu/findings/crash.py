@@ -44,7 +44,7 @@ class Death:
             return f"was killed by {self.signal}"
         if self.status is not None:
             return f"exited abruptly with status {os.WEXITSTATUS(self.status)}"
-        return "died, and so did its launcher" if self.with_launcher else "ended abruptly"
+        return "died along with its launcher" if self.with_launcher else "ended abruptly"
 
 
 def crash_finding(pipeline: ProcessPipeline, death: Death, time: int) -> Found | None:
