@@ -1,14 +1,21 @@
 cimport cython
 
+from otel_gpu.compiled.primitives cimport figure, nanoseconds
+from otel_gpu.job.allocators cimport Reading
 from otel_gpu_torch.calls cimport Calls
 
-cdef _figure(stats, name, first=*, second=*)
-cpdef _read(name, module, index)
+cdef object _LARGEST, _getpid
+
+cdef figure _figure(stats, name, first=*, second=*) except -1
+
+
+@cython.locals(reading=Reading)
+cdef Reading _reading(str name, index, stats)
 
 
 @cython.final
 cdef class _Allocator:
     cdef Calls _calls
-    cdef double _next_search
+    cdef nanoseconds _next_search
     cdef list _devices
-    cdef object _name, _module, _pid
+    cdef object _name, _module, _read, _pid

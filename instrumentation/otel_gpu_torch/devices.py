@@ -9,11 +9,11 @@ import functools
 import os
 import uuid
 from collections.abc import Callable, Mapping
-from time import monotonic
 from typing import Any, Final
 
 import torch
 
+from otel_gpu.compiled.primitives import monotonic_ns
 from otel_gpu.errors import warn_once
 from otel_gpu.job.allocators import Reading
 from otel_gpu.kinds import UNKNOWN
@@ -22,7 +22,9 @@ from otel_gpu_torch.calls import Calls
 
 _VENDORS: Final = {"cuda": "NVIDIA", "xpu": "Intel", "hpu": "Intel", "mtia": "Meta"}
 # Reading costs as much for an idle device, and each rank sees seven of those.
-_SEARCH_SECONDS: Final = 1.0
+_SEARCH_NS: Final = 10**9
+_LARGEST: Final = 2**63 - 1  # beyond it lies an unsigned -1, which is no figure either
+_getpid: Final = os.getpid
 
 
 def _initialised() -> list[tuple[str, Any]]:
@@ -50,30 +52,33 @@ def _figure(
             value = value[first] if second is None else value[first][second]
     except (KeyError, TypeError):
         value = stats.get(".".join(filter(None, (name, first, second))))
-    return value if isinstance(value, int) and value >= 0 else UNKNOWN
+    return value if isinstance(value, int) and 0 <= value <= _LARGEST else UNKNOWN
 
 
-def _read(name: str, module: Any, index: int) -> Reading:
-    reader = getattr(module, "memory_stats_as_nested_dict", None) or module.memory_stats
-    stats = reader(index)
+def _reader(name: str, module: Any) -> Any:
+    """The quickest function from a device's index to its statistics, once its type is running."""
+    nested = getattr(module, "memory_stats_as_nested_dict", None)
+    return module.memory_stats if nested is None else private.behind_memory_stats(name, nested)
+
+
+def _reading(name: str, index: int, stats: Mapping[str, Any]) -> Reading:
     if name == "hpu":  # it takes its whole pool at the start, and calls that reserved
         return Reading(index, *[_figure(stats, key) for key in ("InUse", "Limit", "MaxInUse")])
     if name == "mtia":
         allocated, peak = [_figure(stats, "dram", key) for key in ("allocated_bytes", "peak_bytes")]
         return Reading(index, allocated, peak=peak)
-    allocated = _figure(stats, "allocated_bytes", "all", "current")
-    reserved = _figure(stats, "reserved_bytes", "all", "current")
-    peak = _figure(stats, "allocated_bytes", "all", "peak")
+    reading = Reading(index)
+    reading.allocated = _figure(stats, "allocated_bytes", "all", "current")
+    reading.reserved = _figure(stats, "reserved_bytes", "all", "current")
+    reading.peak = _figure(stats, "allocated_bytes", "all", "peak")
     # An allocator leaves at zero the figures that it does not keep. With expandable segments that
     # is fragmentation, and with PyTorch's other allocators it is all the rest.
-    if _figure(stats, "segment", "all", "current") != 0 or reserved <= 0:
-        fragmented = _figure(stats, "inactive_split_bytes", "all", "current")
-    elif _figure(stats, "allocation", "all", "allocated") > 0:
-        fragmented = UNKNOWN
-    else:
-        return Reading(index, allocated, reserved, peak)
-    retries, ooms = _figure(stats, "num_alloc_retries"), _figure(stats, "num_ooms")
-    return Reading(index, allocated, reserved, peak, fragmented, retries, ooms)
+    if _figure(stats, "segment", "all", "current") != 0 or reading.reserved <= 0:
+        reading.fragmented = _figure(stats, "inactive_split_bytes", "all", "current")
+    elif _figure(stats, "allocation", "all", "allocated") <= 0:
+        return reading
+    reading.retries, reading.ooms = _figure(stats, "num_alloc_retries"), _figure(stats, "num_ooms")
+    return reading
 
 
 def _used(reading: Reading) -> bool:
@@ -86,7 +91,7 @@ def in_use() -> list[tuple[str, int]]:
     for name, module in _initialised():
         for index in _indices(name, module):
             try:
-                used = _used(_read(name, module, index))
+                used = _used(_reading(name, index, _reader(name, module)(index)))
             except (RuntimeError, AttributeError):
                 used = True
             if used:
@@ -117,26 +122,32 @@ class _Allocator:
 
     def __init__(self, calls: Calls, name: str, module: Any) -> None:
         self._calls, self._name, self._module = calls, name, module
-        self._pid = os.getpid()
+        self._read = _reader(name, module)
+        self._pid = _getpid()
         self._devices: list[int] = []  # those that have been used, in order
-        self._next_search = 0.0
+        self._next_search = 0
 
     def __call__(self) -> list[Reading]:
         # Some allocators answer by asking the driver, which a capture or a fork forbids.
-        if self._calls.graph_captures or os.getpid() != self._pid:
+        if self._calls.graph_captures or _getpid() != self._pid:
             return []
+        try:
+            if not self._devices or monotonic_ns() >= self._next_search:
+                return self._search()
+            return [_reading(self._name, index, self._read(index)) for index in self._devices]
+        except RuntimeError as error:  # as with an allocator that the user has plugged in
+            self._calls.recorder.allocators.remove(self)
+            name = self._name
+            warn_once(f"{name} allocator", f"the {name} allocator gives no statistics ({error})")
+            return []
+
+    def _search(self) -> list[Reading]:
+        """Read every device, and keep to those that have been used."""
         name, module = self._name, self._module
         if not module.is_initialized():
             return []
-        indices = self._devices
-        if not indices or monotonic() >= self._next_search:
-            indices, self._next_search = _indices(name, module), monotonic() + _SEARCH_SECONDS
-        try:
-            readings = [_read(name, module, index) for index in indices]
-        except RuntimeError as error:  # as with an allocator that the user has plugged in
-            self._calls.recorder.allocators.remove(self)
-            warn_once(f"{name} allocator", f"the {name} allocator gives no statistics ({error})")
-            return []
+        self._next_search = monotonic_ns() + _SEARCH_NS
+        readings = [_reading(name, index, self._read(index)) for index in _indices(name, module)]
         for reading in readings:
             if reading.device not in self._devices and _used(reading):
                 self._devices = sorted([*self._devices, reading.device])

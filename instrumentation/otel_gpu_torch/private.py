@@ -194,6 +194,15 @@ def oom_observer_slot(device_type: str, module: ModuleType) -> Callable[[Any], N
     return getattr(torch._C, name, None) or getattr(module, "attach_out_of_memory_observer", None)
 
 
+def behind_memory_stats(device_type: str, public: Any) -> Any:
+    """What `memory_stats_as_nested_dict` calls after its checks, if it is PyTorch's usual one."""
+    name = f"_{device_type}_memoryStats"
+    usual = ("is_initialized", "_get_device_index", "torch", "_C", name)
+    if getattr(getattr(public, "__code__", None), "co_names", None) == usual:
+        return getattr(torch._C, name, public)
+    return public
+
+
 def when_started(module: Any, call: Callable[[], object]) -> None:
     """Have a device type's module make the call as it is initialised, if it offers that."""
     if hasattr(module, "_lazy_call"):

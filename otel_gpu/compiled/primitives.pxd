@@ -5,6 +5,7 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 ctypedef unsigned long long word
 ctypedef long long nanoseconds
+ctypedef long long figure  # a count, or `UNKNOWN`
 
 cdef extern from "Python.h":
     ctypedef struct PyThreadState:

@@ -1,12 +1,12 @@
 cimport cython
 
-from otel_gpu.compiled.primitives cimport nanoseconds, word
+from otel_gpu.compiled.primitives cimport figure, nanoseconds, word
 from otel_gpu.job.recorder cimport Recorder
 from otel_gpu.job.scope cimport Scope
 from otel_gpu.job.steps cimport Steps
 from otel_gpu.journal.writer cimport Buffer
 
-cdef word _BEGIN, _END, _DELEGATES, _DETACHED, _UNSAMPLED, _RANGE
+cdef word _BEGIN, _END, _DELEGATES, _DETACHED, _UNSAMPLED, _RANGE, _STEP, _WORD
 cdef object _user_scope
 
 
@@ -34,4 +34,6 @@ cdef class Track:
     cpdef bint within(self, word span_type) except -1
 
     cpdef close(self, Scope scope, error=*)
+
+    @cython.locals(before=figure, allocated=figure, reserved=figure, peak=figure)
     cpdef tuple memory_words(self, Scope scope)

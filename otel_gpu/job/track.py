@@ -24,6 +24,8 @@ _DELEGATES: Final = Flag.DELEGATES
 _DETACHED: Final = Flag.DETACHED
 _UNSAMPLED: Final = Flag.UNSAMPLED
 _RANGE: Final = SpanType.RANGE
+_STEP: Final = SpanType.STEP
+_WORD: Final = WORD
 _user_scope: Final = user_scope
 
 
@@ -184,7 +186,7 @@ class Track:
             elif recorder.found_api is not None:
                 recorder.found_api.detach(token)
         outer = recorder.current_span()
-        if type(outer) is Scope and outer.ended and outer.span_type in (_RANGE, SpanType.STEP):
+        if type(outer) is Scope and outer.ended and outer.span_type in (_RANGE, _STEP):
             self.leave(outer)
         if recorder.on_context_change is not None:
             recorder.on_context_change()
@@ -264,12 +266,11 @@ class Track:
 
     def memory_words(self, scope: Scope) -> tuple[int, int, int, int]:
         """The last four words of a scope's end."""
-        before = scope.allocated_before
-        if before is None:
+        if scope.allocated_before is None:
             return NO_MEMORY
-        optional = scope.span_type != SpanType.STEP
+        before, optional = scope.allocated_before, scope.span_type != _STEP
         allocated, reserved, peak = self.recorder.allocators.sample(self, scope.read_at, optional)
-        return before & WORD, allocated & WORD, reserved & WORD, peak & WORD
+        return before & _WORD, allocated & _WORD, reserved & _WORD, peak & _WORD
 
     def mark(self, name: str, attributes: str = "") -> None:
         """Record one of the events in `conventions`, with its attributes as a JSON object."""

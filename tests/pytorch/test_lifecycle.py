@@ -54,6 +54,7 @@ def test_private_parts_are_where_we_expect(job):
     found = job["private_places"].result
     assert set(found["places"]) == set(found["lazy"]) == {True}
     assert found["stock call"]
+    assert found["statistics"] == "the binding"
     assert "allreduce" in found["collectives"]
     assert found["other works"] == ["_end_coalescing", "_register_on_completion_hook"]
 

@@ -200,6 +200,17 @@ def gaudi():
 
 
 @scenario
+def replaced_statistics():
+    stats = {
+        "allocated_bytes": {"all": {"current": 3 * MIB, "peak": 2**64 - 1}},
+        "reserved_bytes": {"all": {"current": 8 * MIB}},
+    }
+    torch.cuda.memory_stats_as_nested_dict = lambda _: stats  # as a library with its own pool does
+    FakeAllocator().start().allocate(MIB)
+    Net()(batch())
+
+
+@scenario
 def private_use():
     stats = {"allocated_bytes.all.current": 3 * MIB, "reserved_bytes.all.current": 8 * MIB}
     npu = types.ModuleType("npu")

@@ -174,6 +174,7 @@ def private_places():
     from otel_gpu_torch import private
 
     places = [place for place in vars(private).values() if isinstance(place, private.Place)]
+    torch._C._cuda_memoryStats = "the binding"
     group = torch.distributed.ProcessGroup
     known = {method for methods in private.COLLECTIVES.values() for method in methods}
     works = {
@@ -186,6 +187,7 @@ def private_places():
         "stock call": private.is_stock_call(torch.nn.Module.__call__),
         "collectives": sorted(works & known),
         "other works": sorted(works - known),
+        "statistics": private.behind_memory_stats("cuda", torch.cuda.memory_stats_as_nested_dict),
         "lazy": [hasattr(module, "_lazy_call") for module in (torch.cuda, torch.xpu)],
     }
 
