@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -113,7 +114,11 @@ def launch(command: Sequence[str], settings: Settings) -> NoReturn:
             host.start(nested=nested)
     except Exception as error:
         report_fault("telemetry", error)
-    statuses = relay.wait()
+    try:
+        statuses = relay.wait()
+    except BaseException:
+        sys.stderr = sys.__stderr__  # nobody will wait for the host's queue to be written
+        raise
     try:
         if host is not None:
             host.finish(statuses)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import select
 import sys
 import threading
@@ -16,12 +17,21 @@ _WRITING_SECONDS = 1.0
 _LOOK_SECONDS = 0.005
 
 
+def _write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:  # the job may have made it non-blocking, for us too
+            select.select([], [descriptor], [])
+
+
 class QueuedStderr(io.TextIOBase):
     """Writing never waits: the pipeline and the senders speak while they hold their locks."""
 
     def __init__(self, stream: TextIO | None) -> None:
         self._stream = stream
-        self._texts: deque[str] = deque()  # few, since warnings and findings are rationed
+        self._encoding = "utf-8" if stream is None else stream.encoding
+        self._texts: deque[bytes] = deque()  # few, since warnings and findings are rationed
         self._changed = threading.Condition()
 
     def start(self) -> None:
@@ -32,8 +42,10 @@ class QueuedStderr(io.TextIOBase):
             sys.stderr = self
 
     def write(self, text: str) -> int:
+        """Refuses bytes here, as any text stream does: libraries try them to see which it is."""
+        data = str.encode(text, self._encoding, "backslashreplace")
         with self._changed:
-            self._texts.append(text)
+            self._texts.append(data)
             self._changed.notify_all()
         return len(text)
 
@@ -56,8 +68,7 @@ class QueuedStderr(io.TextIOBase):
             with self._changed:
                 self._changed.wait_for(lambda: self._texts)
             with contextlib.suppress(OSError, ValueError):
-                stream.write(self._texts[0])
-                stream.flush()
+                _write_all(stream.fileno(), self._texts[0])
             with self._changed:
                 self._texts.popleft()
                 self._changed.notify_all()

@@ -96,9 +96,10 @@ except BlockingIOError:
 
 @pytest.mark.parametrize("seconds", ["0.1", "3"])
 def test_a_stderr_that_nobody_reads_cannot_hold_up_exit(tmp_path, seconds):
-    # The time past the deadline that a stuck disk gets is made endless, so none of it may be used.
+    # The times past the deadline for a slow disk or machine are made endless, so none may be used.
     code = (
-        "from otel_gpu.hosting import launcher_host; launcher_host._STUCK_SECONDS = 1e6\n"
+        "from otel_gpu.hosting import launcher_host, launcher_stderr\n"
+        "launcher_host._STUCK_SECONDS = launcher_stderr._WRITING_SECONDS = 1e6\n"
         "from otel_gpu.cli.main import main; main()"
     )
     job = launch_command(tmp_path, FILLS_STDERR + STEPS + "exit(5)")
@@ -107,8 +108,10 @@ def test_a_stderr_that_nobody_reads_cannot_hold_up_exit(tmp_path, seconds):
         assert launcher.wait(120) == 5
 
 
-def test_a_full_stderr_holds_up_no_telemetry_and_gets_every_line_later(tmp_path, receiver):
-    command = launch_command(tmp_path, FILLS_STDERR + PAUSES + "sys.stdin.readline()")
+@pytest.mark.parametrize("blocks", [True, False])
+def test_a_full_stderr_holds_up_no_telemetry_and_gets_every_line_later(tmp_path, receiver, blocks):
+    fills = f"{FILLS_STDERR}os.set_blocking(2, {blocks})\n"
+    command = launch_command(tmp_path, fills + PAUSES + "sys.stdin.readline()")
     with started(command, tmp_path, receiver.environment | {"OTEL_GPU_HANG_SECONDS": "1"}) as job:
         receiver.wait_for(lambda telemetry: telemetry.findings("hang"))
         print(file=job.stdin, flush=True)
@@ -181,3 +184,15 @@ def test_a_stuck_pipeline_cannot_hold_up_exit(tmp_path):
     done = run([sys.executable, "-c", code, *job[1:]], tmp_path, {"OTEL_GPU_EXIT_SECONDS": "0.5"})
     (journal,) = journals(tmp_path)
     assert f"otel-gpu export {journal}" in done.stderr
+
+
+def test_a_library_that_tries_bytes_on_the_launchers_stderr_loses_no_line(tmp_path):
+    code = (
+        "import sys, time, pytest\n"
+        "from otel_gpu.hosting.launcher_stderr import QueuedStderr\n"
+        "QueuedStderr(sys.stderr).start()\n"
+        "pytest.raises(TypeError, sys.stderr.write, b'')\n"
+        "print('still \\udcff here', file=sys.stderr)\n"
+        "sys.stderr.finish(time.monotonic() + 60)"
+    )
+    assert run([sys.executable, "-c", code], tmp_path).stderr == "still \\udcff here\n"
