@@ -58,6 +58,19 @@ def is_interruption(error: BaseException) -> bool:
     return False
 
 
+class Tolerating:
+    """As `contextlib.suppress`, for the job's threads: a signal handler may raise the same kind."""
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, self._kinds) and not is_interruption(error)
+
+
 def report_fault(part: str, error: BaseException) -> None:
     """Announce that a part of otel-gpu broke. The caller turns that part off."""
     if os.environ.get(STRICT_VARIABLE) == "1":

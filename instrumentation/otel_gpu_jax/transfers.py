@@ -9,6 +9,7 @@ from typing import Any, Final
 import jax
 
 from otel_gpu.conventions import attributes
+from otel_gpu.errors import Tolerating
 from otel_gpu.job.patches import Patches
 from otel_gpu.journal.format import Record
 from otel_gpu.kinds import LaunchKind, SpanType
@@ -83,11 +84,10 @@ class Transfers:
             track = None if inside.transfer else gate.track()
             if track is None:
                 return original(*args, **kwargs)
-            try:
+            text = ""
+            with Tolerating(Exception):  # a deleted array, say: JAX is about to say so itself
                 self._compiles.note_thread(track)
                 text = describe(args[0]) if describe and args else ""
-            except Exception:
-                text = ""  # a deleted array, say: JAX is about to say so itself
             scope = track.open(SpanType.RANGE, name, 0, text, current=False)
             try:
                 with scope:

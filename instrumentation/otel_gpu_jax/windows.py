@@ -13,6 +13,7 @@ from typing import Any, Final
 import jax
 
 from otel_gpu.conventions import xla
+from otel_gpu.errors import Tolerating
 from otel_gpu.job.recorder import Recorder
 from otel_gpu.job.window_records import WindowRecords
 from otel_gpu.kernels.xla_events import MARKER, Event, Profile, read_planes
@@ -82,7 +83,7 @@ class XlaProfiler:
         deadline, done = time.monotonic() + _DRAIN_SECONDS, False
         for result in list(results.values()):
             done, array = False, result()
-            with contextlib.suppress(RuntimeError):  # donated by another thread just now
+            with Tolerating(RuntimeError):  # donated by another thread just now
                 while (
                     array is not None and not array.is_deleted() and not (done := array.is_ready())
                 ):

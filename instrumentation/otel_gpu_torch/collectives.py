@@ -6,7 +6,6 @@ their identity, and libraries import them by name before we may be installed.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import sys
@@ -19,6 +18,7 @@ import torch
 
 from otel_gpu.conventions.attributes import COLLECTIVE_BYTES, OPERATION
 from otel_gpu.conventions.pytorch import COLLECTIVE_ASYNC
+from otel_gpu.errors import Tolerating
 from otel_gpu.job.scope import Scope
 from otel_gpu.kinds import UNKNOWN, SpanType
 from otel_gpu_torch import private
@@ -42,7 +42,7 @@ class _Issued(NamedTuple):
 def _bytes(value: Any) -> int:
     if isinstance(value, (list, tuple)):
         return sum(map(_bytes, value))
-    with contextlib.suppress(RuntimeError):  # sparse tensors have no such size
+    with Tolerating(RuntimeError):  # sparse tensors have no such size
         return int(value.nbytes) if isinstance(value, torch.Tensor) else 0
     return 0
 

@@ -14,7 +14,7 @@ from typing import Any, Final
 import torch
 
 from otel_gpu.compiled.primitives import monotonic_ns
-from otel_gpu.errors import warn_once
+from otel_gpu.errors import Tolerating, is_interruption, warn_once
 from otel_gpu.job.allocators import Reading
 from otel_gpu.kinds import UNKNOWN
 from otel_gpu_torch import private
@@ -90,10 +90,9 @@ def in_use() -> list[tuple[str, int]]:
     found = []
     for name, module in _initialised():
         for index in _indices(name, module):
-            try:
+            used = True
+            with Tolerating(RuntimeError, AttributeError):
                 used = _used(_reading(name, index, _reader(name, module)(index)))
-            except (RuntimeError, AttributeError):
-                used = True
             if used:
                 found.append((name, index))
     return found
@@ -136,6 +135,8 @@ class _Allocator:
                 return self._search()
             return [_reading(self._name, index, self._read(index)) for index in self._devices]
         except RuntimeError as error:  # as with an allocator that the user has plugged in
+            if is_interruption(error):
+                raise
             self._calls.recorder.allocators.remove(self)
             name = self._name
             warn_once(f"{name} allocator", f"the {name} allocator gives no statistics ({error})")
@@ -147,6 +148,7 @@ class _Allocator:
         if not module.is_initialized():
             return []
         self._next_search = monotonic_ns() + _SEARCH_NS
+        self._read = _reader(name, module)  # a library with a pool of its own may replace it
         readings = [_reading(name, index, self._read(index)) for index in _indices(name, module)]
         for reading in readings:
             if reading.device not in self._devices and _used(reading):

@@ -11,6 +11,7 @@ import torch
 
 from otel_gpu.compiled.primitives import lookup
 from otel_gpu.conventions.attributes import MODULE
+from otel_gpu.errors import is_interruption
 from otel_gpu.job.scope import Scope
 from otel_gpu.job.track import Track
 from otel_gpu.kinds import Flag, SpanType
@@ -118,7 +119,9 @@ class Forwards:
                 shape = (
                     lookup(_SHAPES, args[0].shape) if args and type(args[0]) is _Tensor else None
                 )
-            except RuntimeError:  # a nested tensor has none
+            except RuntimeError as error:  # a nested tensor has none
+                if is_interruption(error):
+                    raise
                 shape = ""
             if shape is None:
                 if _exporting():  # its tensors are never plain ones

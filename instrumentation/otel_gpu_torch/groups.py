@@ -10,7 +10,7 @@ import torch
 
 from otel_gpu import ranks
 from otel_gpu.conventions.attributes import GROUP, GROUP_SIZE
-from otel_gpu.errors import warn_once
+from otel_gpu.errors import Tolerating, is_interruption, warn_once
 from otel_gpu.job.scope import Scope
 from otel_gpu.kinds import UNKNOWN
 from otel_gpu_torch import private
@@ -59,23 +59,23 @@ class Groups:
             try:
                 learnt |= agree(private.DEFAULT_STORE.get()(), rank, run_id)
             except (RuntimeError, AttributeError) as error:  # MPI, for one, has no store
+                if is_interruption(error):
+                    raise
                 reason = str(error).partition("\n")[0]
                 warn_once("nonce", f"set OTEL_GPU_RUN_ID for nodes to share traces ({reason})")
         recorder.learn(learnt)
 
     @staticmethod
     def describe(group: Any) -> dict[str, str | int]:
-        try:
+        with Tolerating(RuntimeError):  # one that was made by hand has no name
             return {GROUP: group.group_name, GROUP_SIZE: group.size()}
-        except RuntimeError:  # one that was made by hand has no name
-            return {GROUP_SIZE: group.size()}
+        return {GROUP_SIZE: group.size()}
 
     def count(self, group: Any) -> int:
         """How many collectives this rank has begun in the group, or `UNKNOWN`."""
-        try:
+        with Tolerating(RuntimeError, TypeError):  # not every backend counts
             return int(private.SEQUENCE_NUMBER.get()(group))
-        except (RuntimeError, TypeError):  # not every backend counts
-            return UNKNOWN
+        return UNKNOWN
 
     def note_next(self, scope: Scope, group: Any) -> None:
         """Say, before it can block, which of the group's collectives a scope is about to join."""

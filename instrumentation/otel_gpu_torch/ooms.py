@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import re
 import sys
@@ -20,6 +19,7 @@ from otel_gpu.conventions.attributes import (
     OOM_FREE,
     OOM_REQUESTED,
 )
+from otel_gpu.errors import Tolerating
 from otel_gpu.job.sizes import SIZE, to_bytes
 from otel_gpu.job.track import Track
 from otel_gpu_torch import names, private
@@ -78,7 +78,7 @@ class Ooms:
         """The observer sees errors that the program catches too. It can never be detached."""
         attach = private.oom_observer_slot(device_type, module)
         if attach is not None:
-            with contextlib.suppress(RuntimeError):  # not every allocator takes one
+            with Tolerating(RuntimeError):  # not every allocator takes one
                 observer = self._observed_unsized if device_type == "mtia" else self._observed
                 attach(self._calls.guard(_PART, observer))
 

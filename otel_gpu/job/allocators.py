@@ -102,7 +102,10 @@ class Allocators:
                     peak = _UNKNOWN if devices else reading.peak
                     devices += 1
             except Exception as error:
-                self._fail(source, error)
+                if is_interruption(error):
+                    raise
+                self.remove(source)
+                report_fault("reading allocator statistics", error)
         if peak > self._peak:
             self._peak_after = self._peak_read
         elif peak < self._peak:
@@ -113,9 +116,3 @@ class Allocators:
             self._due = max(self._due, began - _ALLOWANCE_NS * _ONE_IN) + spent * _ONE_IN
         known = self._peak_after >= since > self._reset_after
         return allocated, reserved, peak if known else _UNKNOWN
-
-    def _fail(self, source: Source, error: Exception) -> None:
-        if is_interruption(error):
-            raise error
-        self.remove(source)
-        report_fault("reading allocator statistics", error)

@@ -53,7 +53,7 @@ def test_a_peak_from_before_the_step_is_not_the_steps(job):
         ("gaudi", [3, 90, 4]),
         ("mtia", [3, None, 4]),
         ("private_use", [3, 8, None]),
-        ("replaced_statistics", [3, 8, None]),
+        ("replaced_statistics", [3, 8, 4]),
     ],
 )
 def test_every_vendor_has_the_same_metrics(job, name, expected):

@@ -17,7 +17,7 @@ def job(tmp_path_factory):
     return Job("interrupted", folder, env={"OTEL_GPU_KERNELS": "off", "_OTEL_GPU_STRICT": "0"})
 
 
-@pytest.mark.parametrize("name", ["timeouts", "ctrl_c"])
+@pytest.mark.parametrize("name", ["timeouts", "dead_workers", "ctrl_c"])
 def test_later_steps_are_whole_and_nothing_stays_open(job, name):
     ran = job[name]
     places, stuck = ran.result

@@ -10,7 +10,7 @@ from typing import Final
 
 import torch
 
-from otel_gpu.errors import warn_once
+from otel_gpu.errors import Tolerating, warn_once
 from otel_gpu.job.config import JobConfig
 from otel_gpu.job.window_records import WindowRecords
 from otel_gpu_torch import devices
@@ -82,7 +82,7 @@ class TorchProfiler:
         now = time.monotonic()
         deadline = now + min(max(now - self._began, _LEAST_WAIT_SECONDS), _MOST_WAIT_SECONDS)
         # A device's error is the program's to find, and not every backend has streams.
-        with contextlib.suppress(RuntimeError, AttributeError):
+        with Tolerating(RuntimeError, AttributeError):
             for index in self._indices:
                 stream = module.current_stream(index)
                 while not stream.query() and time.monotonic() < deadline:

@@ -15,6 +15,7 @@ from otel_gpu_torch import devices
 from tests.fakes.torch_allocator import FakeAllocator
 from tests.pytorch.models import Net, batch, train, trainee
 from tests.pytorch.scenarios import main, scenario
+from tests.support.waiting import until
 
 MIB = 1 << 20
 
@@ -202,17 +203,21 @@ def gaudi():
 @scenario
 def replaced_statistics():
     stats = {
-        "allocated_bytes": {"all": {"current": 3 * MIB, "peak": 2**64 - 1}},
+        "allocated_bytes": {"all": {"current": 3 * MIB, "peak": 4 * MIB}},
         "reserved_bytes": {"all": {"current": 8 * MIB}},
     }
-    torch.cuda.memory_stats_as_nested_dict = lambda _: stats  # as a library with its own pool does
-    FakeAllocator().start().allocate(MIB)
-    Net()(batch())
+    gpu, asked = FakeAllocator().start(), []
+    gpu.allocate(MIB)
+    sampled(lambda: gpu.reads)
+    # As a library with a pool of its own does.
+    torch.cuda.memory_stats_as_nested_dict = lambda device: asked.append(device) or stats
+    until(lambda: len(asked) > 1, "a reading from the new function")
 
 
 @scenario
 def private_use():
     stats = {"allocated_bytes.all.current": 3 * MIB, "reserved_bytes.all.current": 8 * MIB}
+    stats["allocated_bytes.all.peak"] = 2**64 - 1
     npu = types.ModuleType("npu")
     npu.is_initialized, npu.device_count, npu.memory_stats = (
         lambda: True,

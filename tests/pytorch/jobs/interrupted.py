@@ -21,6 +21,10 @@ def time_out(number, frame):
     raise TimeoutError
 
 
+def report_worker(number, frame):
+    raise RuntimeError("DataLoader worker is killed")
+
+
 def signal_at(count, place):
     """At the `count`th place in our code where Python could run a handler."""
     places = itertools.count()
@@ -68,6 +72,12 @@ def everywhere(handler, expected):
 @scenario
 def timeouts():
     return everywhere(time_out, TimeoutError)
+
+
+@scenario
+def dead_workers():
+    """Their error is of the kind that PyTorch raises for what a device cannot do."""
+    return everywhere(report_worker, RuntimeError)
 
 
 @scenario
