@@ -48,6 +48,12 @@ def test_exit_from_a_signal_handler_inside_a_call_does_not_hang(tmp_path):
     otel_gpu(command, tmp_path, cuda.environment(), status=7, timeout=200)
 
 
+def test_cupti_does_not_shut_down_under_a_thread_that_is_naming_a_stream(tmp_path):
+    command = ["run", build_program("late_name", tmp_path)]
+    outcome = otel_gpu(command, tmp_path, cuda.environment(), status=7, timeout=200)
+    assert outcome.telemetry.of_type("kernel")
+
+
 def test_unbalanced_ranges_are_ended_and_counted(client):
     assert one(client, "across threads").error is None
     assert one(client, "left open").error is None

@@ -20,18 +20,27 @@
 /* How long work under way may take to finish before it is given up, and counted. */
 #define PAUSE_PATIENCE (2 * SECOND)
 #define EXIT_PATIENCE (100 * MILLISECOND)
+/* Not for ever: the caller may be the very thread that exits, from a signal handler. */
+#define CALLER_PATIENCE SECOND
 
 /* Held across calls to CUPTI, so its callbacks never take it. Taken before the journal's. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic int status = STATUS_WAITING;
 static _Atomic bool configured, uses_cuda, off_limits, described;
 static bool claimed;
-static _Atomic int pauses;
+static _Atomic int pauses, callers;
 static uintptr_t generation; /* of the flushing thread, which ends when this changes */
 static int64_t next_switch;  /* of the duty cycle */
 static char cupti_path[PATH_MAX];
 
-bool control_may_call_cuda(void) { return !off_limits; }
+bool control_enter_cuda(void) {
+    callers++; /* first, so that either we see the exit or it sees us */
+    bool allowed = !off_limits;
+    if (!allowed) callers--;
+    return allowed;
+}
+
+void control_leave_cuda(void) { callers--; }
 
 static void fail(const char *cause) {
     status = STATUS_FAILED;
@@ -65,10 +74,11 @@ static void release(int64_t patience) {
 }
 
 static void ask_the_driver(void) {
-    if (status != STATUS_ATTACHED || off_limits) return;
+    if (status != STATUS_ATTACHED || !control_enter_cuda()) return;
     if (!described) described = describe_devices();
     /* Not in a profiler's turn: XLA's ends with `cuptiFinalize`, which no call may overlap. */
     if (!pauses) names_resolve_waiting();
+    control_leave_cuda();
 }
 
 /* Only a process that is attached calls CUPTI, and so needs guarding from it. */
@@ -88,7 +98,11 @@ static void finish(void) {
 }
 
 static void at_exit(void) {
-    if (status == STATUS_ATTACHED && !off_limits) run_patiently(finish);
+    if (off_limits) return;
+    if (status == STATUS_ATTACHED) run_patiently(finish);
+    off_limits = true; /* streams are named through CUPTI even when another tool has it */
+    for (int64_t waited = 0; callers > 0 && waited < CALLER_PATIENCE; waited += MILLISECOND)
+        sleep_for(MILLISECOND);
 }
 
 static void open_window(bool early) {
@@ -190,6 +204,7 @@ static void after_fork(void) {
         status = STATUS_FAILED;
     }
     claimed = false;
+    callers = 0;
     workers_after_fork();
     names_after_fork();
     ranges_after_fork();

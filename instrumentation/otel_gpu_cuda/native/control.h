@@ -6,5 +6,7 @@
 /* Takes the settings from the launcher's variables, unless Python has given some. */
 void control_configure(void);
 
-/* False in the forked child of a process that uses CUDA, and once the process is exiting. */
-bool control_may_call_cuda(void);
+/* False in the forked child of a process that uses CUDA, and once the process is exiting. If true,
+ * exit waits for `control_leave_cuda` before CUPTI shuts down. */
+bool control_enter_cuda(void);
+void control_leave_cuda(void);

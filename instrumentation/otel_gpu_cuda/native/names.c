@@ -58,8 +58,10 @@ void names_set(int kind, uint64_t key, const char *text) {
 
 void names_set_stream(void *handle, int device, const char *text) {
     uint64_t key;
-    if (!text || !control_may_call_cuda()) return;
-    if (identify_stream(handle, device, &key)) {
+    if (!text || !control_enter_cuda()) return;
+    bool identified = identify_stream(handle, device, &key);
+    control_leave_cuda();
+    if (identified) {
         names_set(NAME_KIND_STREAM, key, text);
     } else if ((uintptr_t)handle <= LAST_SPECIAL_STREAM) { /* any other could dangle by then */
         journal_lock();

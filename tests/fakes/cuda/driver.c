@@ -70,8 +70,11 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) { return active[device]--, CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext context) { return current = context, CUDA_SUCCESS; }
 
+void (*_Atomic fake_on_context_query)(void);
+
 CUresult cuCtxGetCurrent(CUcontext *context) {
     NEEDS_INIT();
+    if (fake_on_context_query) fake_on_context_query();
     return *context = current, CUDA_SUCCESS;
 }
 

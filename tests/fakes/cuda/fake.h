@@ -24,6 +24,8 @@ typedef struct {
     int64_t raw_times;              /* whether `start` and `end` are reported as they are */
 } Work;
 
+extern void (*_Atomic fake_on_context_query)(void);
+
 int64_t fake_submit(Work *work);
 void fake_profiler_start(bool like_xla);
 int fake_profiler_stop(bool like_xla);
