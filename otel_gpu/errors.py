@@ -77,4 +77,7 @@ def report_fault(part: str, error: BaseException) -> None:
         raise error
     warn_once(part, f"{part} failed and is now off ({type(error).__name__}: {error})")
     if is_interruption(error):
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # a cycle through this frame would keep the job's tensors alive

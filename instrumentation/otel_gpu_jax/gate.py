@@ -31,9 +31,12 @@ class Gate:
         return self.recorder.track() if self.open and self._at_top_level() else None
 
     def fail(self, error: Exception) -> None:
-        self.recorder.let_through(error)
-        self.open = False
-        report_fault(self._part, error)
+        try:
+            self.recorder.let_through(error)
+            self.open = False
+            report_fault(self._part, error)
+        finally:
+            del error
 
 
 def replace_function(patches: Patches, module: Any, name: str, new: Callable[..., Any]) -> None:

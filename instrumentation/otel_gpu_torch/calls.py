@@ -81,9 +81,12 @@ class Calls:
         return self._active and not (self._broken and part in self._broken)
 
     def fail(self, part: str, fault: BaseException) -> None:
-        self.recorder.let_through(fault)
-        self._broken.add(part)
-        report_fault(part, fault)
+        try:
+            self.recorder.let_through(fault)
+            self._broken.add(part)
+            report_fault(part, fault)
+        finally:
+            del fault
 
     def guard(self, part: str, function: Function) -> Function:
         """The function, hidden from Dynamo. After a fault or `undo` it gives `None` instead."""

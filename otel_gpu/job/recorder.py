@@ -231,17 +231,27 @@ class Recorder:
             track.buffer.write(Record.DEVICE | index << 16 | track.strings[json.dumps(fields)], 0)
 
     def let_through(self, error: BaseException) -> None:
-        """Raise what was caught if it is the job's, and leave the thread fit to record again."""
+        """Raise what was caught if it is the job's, and leave the thread fit to record again.
+
+        A caller that was handed the error must `del` it too. Its frame joins the traceback, and
+        that cycle would keep the job's frames, and their tensors, until the next collection.
+        """
         if is_interruption(error):
             if (track := self._threads.get()) is not None:
                 track.end_calls(error)
-            raise error
+            try:
+                raise error
+            finally:
+                del error
 
     def fail(self, error: BaseException) -> None:
         """Stop recording after a fault of our own."""
-        self.let_through(error)
-        self.enabled = False
-        report_fault("recording", error)
+        try:
+            self.let_through(error)
+            self.enabled = False
+            report_fault("recording", error)
+        finally:
+            del error
 
     def close(self, error: BaseException | None = None) -> None:
         """End the open steps, which `error` cut short if given, and mark the journal complete."""

@@ -130,12 +130,15 @@ class Follower:
             slices.follow(span, entering, self._local.supervised)
 
     def fail(self, error: Exception) -> None:
-        self._recorder.let_through(error)
-        self._broken, self._captured, self._windowed = True, False, False
-        self._next_question = float("inf")
-        # Dropping every thread's slices ends them.
-        self._local = _Local()
-        report_fault("following requests", error)
+        try:
+            self._recorder.let_through(error)
+            self._broken, self._captured, self._windowed = True, False, False
+            self._next_question = float("inf")
+            # Dropping every thread's slices ends them.
+            self._local = _Local()
+            report_fault("following requests", error)
+        finally:
+            del error
 
     def carried(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function, for a worker thread that will run it in a copy of this context."""

@@ -20,7 +20,7 @@ def job(tmp_path_factory):
 @pytest.mark.parametrize("name", ["timeouts", "dead_workers", "ctrl_c"])
 def test_later_steps_are_whole_and_nothing_stays_open(job, name):
     ran = job[name]
-    places, stuck = ran.result
+    places, stuck, _ = ran.result
     assert places > 15
     assert set(stuck) <= EDGES
     assert not ran.stderr
@@ -32,6 +32,13 @@ def test_later_steps_are_whole_and_nothing_stays_open(job, name):
         for span in ran.telemetry.spans
         if span.start < last.start < last.end < span.end and span.id != last.parent
     ]
+
+
+@pytest.mark.parametrize("name", ["timeouts", "dead_workers", "ctrl_c"])
+def test_a_caught_interruption_is_freed_at_once(job, name):
+    """Its traceback holds the job's frames, and so their tensors."""
+    *_, kept = job[name].result
+    assert not kept
 
 
 def test_an_interrupted_failure_keeps_the_jobs_own_error(job):

@@ -1,8 +1,10 @@
 """A signal handler of the job's raises while our hooks are at work."""
 
+import gc
 import itertools
 import signal
 import sys
+import weakref
 
 import torch
 import torch._dynamo  # once here, and not by every scenario's optimizer
@@ -43,20 +45,24 @@ def everywhere(handler, expected):
     signal.signal(signal.SIGUSR1, handler)
     FakeAllocator().start().allocate(1 << 20)
     model, optimizer = trainee()
-    last, batches, stuck = Last(), iter(loader(10_000)), []
+    last, batches, stuck, kept = Last(), iter(loader(10_000)), [], []
+    gc.disable()  # as many trainers do
     for count in itertools.count():
         train(model, optimizer, next(batches))
         place = []
         try:
             signal_at(count, place)
             train(model, optimizer, next(batches))
-        except expected:
-            pass
+        except expected as error:
+            error.belongings = torch.empty(0)
+            belongings = weakref.ref(error.belongings)
         else:
             assert not place, f"swallowed at {place}"
             break
         finally:
             sys.setprofile(None)
+        if belongings() is not None:
+            kept += place
         torch.set_grad_enabled(True)
         train(model, optimizer, next(batches))
         track = session.current().recorder.track()
@@ -66,7 +72,7 @@ def everywhere(handler, expected):
             session.current().uninstrument("torch")
             session.current().instrument("torch")
         train(last, optimizer, next(batches))
-    return count, stuck
+    return count, stuck, kept
 
 
 @scenario
