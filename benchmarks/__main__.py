@@ -14,7 +14,8 @@ import sys
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-_SECTION = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_SECTION = re.compile(r"(<!-- (\w+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
+_ELSEWHERE = "\nThis table is from another machine: "
 _HEADER = "| Measure | Result | Target | Figures |\n|---|---|---|---|\n"
 
 
@@ -37,6 +38,21 @@ def _table(name: str) -> str:
     return _HEADER + rows
 
 
+def _rewritten(page: str, name: str, text: str) -> str:
+    """The page with one section replaced. A table from a machine other than the page's says so."""
+    bodies = {match[2]: match[3] for match in _SECTION.finditer(page)}
+    before = bodies["machine"]
+    bodies[name] = text if name == "machine" else text + _ELSEWHERE + _machine()
+
+    def section(match: re.Match[str]) -> str:
+        body, _, machine = bodies[match[2]].partition(_ELSEWHERE)
+        if match[2] != "machine" and (machine := machine or before) != bodies["machine"]:
+            body += _ELSEWHERE + machine
+        return match[1] + body + match[4]
+
+    return _SECTION.sub(section, page)
+
+
 def main(chosen: list[str]) -> int:
     """The page says which benchmarks there are: each has a section between two comments."""
     names = [match[2] for match in _SECTION.finditer(PAGE.read_text(encoding="utf-8"))]
@@ -46,11 +62,7 @@ def main(chosen: list[str]) -> int:
     for name in chosen or names:
         text = _machine() if name == "machine" else _table(name)
         missed |= "**missed**" in text
-        page = PAGE.read_text(encoding="utf-8")
-        if name != "machine" and f"<!-- machine -->\n{_machine()}" not in page:
-            text += f"\nThis table is from another machine: {_machine()}"
-        section = next(match for match in _SECTION.finditer(page) if match[2] == name)
-        PAGE.write_text(page[: section.end(1)] + text + page[section.start(3) :], encoding="utf-8")
+        PAGE.write_text(_rewritten(PAGE.read_text(encoding="utf-8"), name, text), encoding="utf-8")
     return int(missed)
 
 
