@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from types import CodeType, TracebackType
 from typing import Any, TypeVar, cast
 
-from otel_gpu.errors import report_fault, warn_once
+from otel_gpu.errors import Tolerating, report_fault, warn_once
 from otel_gpu.job import session
 from otel_gpu.job.context import running_task
 from otel_gpu.job.entries import Entries
@@ -267,7 +267,7 @@ def _integer(thing: Any, *attributes: str) -> int | None:
     """The thing itself if it is an integer, or else the first of its attributes that is."""
     for name in ("", *attributes):
         # `native_handle` raises on devices that have none.
-        with contextlib.suppress(AttributeError, TypeError, RuntimeError):
+        with Tolerating(AttributeError, TypeError, RuntimeError):
             return operator.index(getattr(thing, name) if name else thing)
     return None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 
@@ -31,7 +30,7 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     """Write one line to stderr. A closed or broken stderr is not our problem to raise."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
+    with Tolerating(OSError, ValueError, AttributeError):
         sys.stderr.write(f"otel-gpu: {printable(message)}\n")
         sys.stderr.flush()
 

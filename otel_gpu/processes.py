@@ -6,6 +6,8 @@ import mmap
 import os
 from typing import NamedTuple
 
+from otel_gpu.errors import is_interruption
+
 
 def _read(pid: int | str, name: str) -> bytes:
     """One line, in three system calls: an idle launcher spends much of its time here."""
@@ -15,7 +17,9 @@ def _read(pid: int | str, name: str) -> bytes:
             return os.read(descriptor, 4096)
         finally:
             os.close(descriptor)
-    except OSError:
+    except OSError as error:
+        if is_interruption(error):
+            raise
         return b""
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from otel_gpu.errors import warn_once
+from otel_gpu.errors import is_interruption, warn_once
 from otel_gpu_cuda import library, shared
 from otel_gpu_cuda.shared import Status
 
@@ -61,6 +61,8 @@ class CudaCapture:
             try:
                 return library.load()
             except (OSError, ImportError) as error:
+                if is_interruption(error):
+                    raise
                 self._usable = False
                 warn_once("cuda", f"CUPTI and NVTX capture are off ({error})")
         return None

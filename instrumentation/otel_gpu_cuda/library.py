@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Final
 
+from otel_gpu.errors import Tolerating
 from otel_gpu_cuda import shared
 
 if TYPE_CHECKING:
@@ -44,10 +45,9 @@ def load_driver() -> CDLL | None:
     """NVIDIA's driver, if there is one. Loading it does not initialise it."""
     import ctypes
 
-    try:
+    with Tolerating(OSError):
         return ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
+    return None
 
 
 def options(config: JobConfig) -> str:

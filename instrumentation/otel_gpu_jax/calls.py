@@ -68,7 +68,7 @@ class _Site:
         try:
             shape = _input_shape(args)
             scope = self._open(track, shape)
-        except Exception as fault:
+        except BaseException as fault:
             gate.fail(fault)
             return function(*args, **kwargs)
         state = calls.compiles.state

@@ -12,6 +12,7 @@ from typing import Any, Final, NamedTuple
 import jax
 
 from otel_gpu.conventions import attributes
+from otel_gpu.errors import Tolerating
 from otel_gpu.job.patches import Patches
 from otel_gpu.job.scope import NOT_MEASURED, Scope
 from otel_gpu.job.track import Track
@@ -85,7 +86,7 @@ class Compiles:
                     track = gate.recorder.track() if gate.open else None
                     if track is not None:
                         handle(track, event, value, plain_name(str(details.get("fun_name", ""))))
-            except Exception as error:
+            except BaseException as error:
                 gate.fail(error)
 
         def remove() -> None:
@@ -109,7 +110,7 @@ class Compiles:
             callee, args, kwargs = state.call
             name, state.aliases = callee.name, callee.aliases
             # This runs the flattening of the user's own classes, which may refuse.
-            with contextlib.suppress(Exception):
+            with Tolerating(Exception):
                 reason = self._history.reason(name, callee.function, callee.options, args, kwargs)
         elif event == _LAST_STAGE and name in self._names:
             state.aliases = (name,)

@@ -30,7 +30,7 @@ class Gate:
         """The thread's track, unless the hook is off or JAX is tracing."""
         return self.recorder.track() if self.open and self._at_top_level() else None
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         try:
             self.recorder.let_through(error)
             self.open = False

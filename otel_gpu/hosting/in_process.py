@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from otel_gpu.errors import UserError, report_fault, warn_once
+from otel_gpu.errors import UserError, is_interruption, report_fault, warn_once
 from otel_gpu.job import imports
 from otel_gpu.journal.format import FOLDER_VARIABLE
 
@@ -82,6 +82,8 @@ def flush() -> None:
             if not flushes.ask(running.recorder.config.folder, _LAUNCHER_SECONDS):
                 warn_once("flush", "flush() gave up waiting for the launcher")
     except OSError as error:
+        if is_interruption(error):
+            raise
         warn_once("flush", f"flush() could not reach the launcher ({error})")
     except Exception as error:
         report_fault("flushing", error)
@@ -169,6 +171,8 @@ def _started_host() -> Host | None:
             _host = Host(_providers, _before_shutdown)
         except (UserError, OSError, ImportError) as error:
             warn_once(f"hosting {error}", f"nothing is recorded: {error}")
+            if is_interruption(error):
+                raise
         else:
             _refused = False
     return _host

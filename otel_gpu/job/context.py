@@ -56,6 +56,6 @@ def running_task() -> object | None:
     """The asyncio task that is running on this thread, if there is one."""
     asyncio = sys.modules.get("asyncio")
     try:
-        return None if asyncio is None else asyncio.current_task()
-    except (RuntimeError, AttributeError):  # no loop, or asyncio is still being imported
+        return asyncio.current_task() if asyncio and asyncio._get_running_loop() else None
+    except AttributeError:  # asyncio is still being imported
         return None

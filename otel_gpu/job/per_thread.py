@@ -15,7 +15,7 @@ class PerThread:
     def __init__(self, local: Any) -> None:
         self.local = local
         # gevent's and eventlet's tell apart green threads, which all have the same key.
-        self._native = any(base.__module__ == "_thread" for base in type(local).__mro__)
+        self._native = "_thread" in {base.__module__ for base in type(local).__mro__}
         self._key = 0
         self._value: Any = None
 

@@ -128,6 +128,7 @@ class Recorder:
                 if thread.ident == threading.get_ident() and is_host_thread(thread):
                     track.name(NameKind.HOST_THREAD, track.thread, thread.name)
         except OSError as error:
+            self.let_through(error)
             self.enabled = False
             warn_once("journal", f"process {os.getpid()} is not recorded: no journal ({error})")
             return None
@@ -206,6 +207,7 @@ class Recorder:
                 try:
                     self.writer.describe(self._about())
                 except OSError as error:
+                    self.let_through(error)
                     warn_once("about", f"this process's rank could not be recorded ({error})")
 
     def next_step(self, iteration: int | None) -> tuple[int, tuple[int, int, int]]:

@@ -16,7 +16,7 @@ from time import monotonic
 from types import ModuleType
 from typing import Any, Final
 
-from otel_gpu.errors import report_fault
+from otel_gpu.errors import Tolerating, is_interruption, report_fault
 from otel_gpu.job.patches import Patches
 from otel_gpu.job.recorder import Recorder
 from otel_gpu.job.slices import Slices
@@ -36,11 +36,9 @@ def _switches_are_seen() -> bool:
         if loop is not None:
             return isinstance(loop, asyncio.BaseEventLoop)
     if (current_task := getattr(modules.get("trio.lowlevel"), "current_task", None)) is not None:
-        try:
+        with Tolerating(RuntimeError):
             current_task()
-        except RuntimeError:
-            return True
-        return False
+            return False
     return True
 
 
@@ -114,7 +112,9 @@ class Follower:
             return self._recorder.current_span()
         try:
             return context.run(self._recorder.current_span)
-        except RuntimeError:  # it is in use: by a nested event loop, or by another thread
+        except RuntimeError as error:  # it is in use: by a nested event loop, or by another thread
+            if is_interruption(error):
+                raise
             return None
 
     def _follow(self, span: Any, entering: bool) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Final
 
+from otel_gpu.errors import Tolerating
 from otel_gpu.job.context import span_context
 from otel_gpu.journal.format import Record
 from otel_gpu.journal.writer import WORD
@@ -29,10 +30,9 @@ def describe_error(error: BaseException | None) -> str:
         return ""
     if isinstance(error, SystemExit) and not error.code:
         return ""
-    try:
+    with Tolerating(Exception):
         return f"{type(error).__name__}: {error}"[:_MAX_ERROR_CHARACTERS]
-    except Exception:
-        return type(error).__name__
+    return type(error).__name__
 
 
 def _passed_on(name: str, default: object = None) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from otel_gpu.errors import report_fault, warn_once
+from otel_gpu.errors import is_interruption, report_fault, warn_once
 from otel_gpu.job import requests
 from otel_gpu.job.config import JobConfig
 from otel_gpu.job.patches import Patches
@@ -60,6 +60,7 @@ class Session:
         try:
             self._sampler = Sampler(self.recorder)
         except RuntimeError as error:  # out of threads, or the interpreter is ending
+            self.recorder.let_through(error)
             warn_once("sampler", f"memory is sampled only at steps ({error})")
 
     def _end_with_workers(self, util: ModuleType) -> None:
@@ -118,6 +119,8 @@ def current() -> Session | None:
         try:
             return start(JobConfig.load(folder))
         except (OSError, ValueError, TypeError) as error:
+            if is_interruption(error):
+                raise
             warn_once("journal", f"process {os.getpid()} is not recorded: no journal ({error})")
     return _current
 

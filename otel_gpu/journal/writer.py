@@ -13,6 +13,7 @@ import time
 from typing import Final
 
 from otel_gpu.compiled.primitives import store_around_bytes, store_around_zeros, store_eight, words
+from otel_gpu.errors import Tolerating
 from otel_gpu.journal import format as layout
 from otel_gpu.journal.format import About, Drop, Header, Record
 from otel_gpu.kinds import UNKNOWN
@@ -48,7 +49,7 @@ def _create(path: str, body_bytes: int, capacity: int) -> mmap.mmap:
         struct.pack_into("<3Qq", memory, 0, layout.MAGIC, layout.VERSION, capacity, offset)
         os.rename(draft, path)
     except OSError:
-        with contextlib.suppress(OSError):
+        with Tolerating(OSError):
             os.unlink(draft)
         raise
     finally:
@@ -215,7 +216,7 @@ class Writer:
         self.shared = SharedBuffer(f"{self._stem}.0.buffer", buffer_bytes)
         # Its own descriptor: one that is also mapped would keep the lock alive in forked children.
         self._presence = os.open(f"{self._stem}.strings", os.O_RDONLY)
-        with contextlib.suppress(OSError):  # some file systems have no locks; the pid still tells
+        with Tolerating(OSError):  # some file systems have no locks; the pid still tells
             fcntl.flock(self._presence, fcntl.LOCK_SH | fcntl.LOCK_NB)
         self.describe(about)
 
@@ -230,7 +231,7 @@ class Writer:
         if size is None:
             with contextlib.suppress(IndexError):
                 return self._free.pop()
-        with contextlib.suppress(StopIteration, OSError):
+        with Tolerating(StopIteration, OSError):
             return Buffer(f"{self._stem}.{next(self._numbers)}.buffer", size or self._buffer_bytes)
         return self.shared
 
@@ -244,5 +245,5 @@ class Writer:
 
     def abandon(self) -> None:
         """Let go of the files without touching them, as a forked child must."""
-        with contextlib.suppress(OSError):
+        with Tolerating(OSError):
             os.close(self._presence)

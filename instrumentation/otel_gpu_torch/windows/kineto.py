@@ -15,6 +15,8 @@ from typing import Any, Final
 
 import torch
 
+from otel_gpu.errors import Tolerating
+
 # Taken before `sharing` wraps them, so that our own windows don't pass for the user's.
 _bindings: Final = torch._C._autograd
 _types: Final = torch._C._profiler
@@ -68,7 +70,7 @@ def _quiet() -> Iterator[None]:
     """Kineto writes to stderr at each start and stop. Its variable would silence it for good."""
     level = None
     if "KINETO_LOG_LEVEL" not in os.environ and sys.platform == "linux":
-        with contextlib.suppress(OSError, ValueError):
+        with Tolerating(OSError, ValueError):
             library = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
             level = ctypes.c_int.in_dll(library, _LOG_LEVEL)
     if level is None:

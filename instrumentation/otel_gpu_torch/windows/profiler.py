@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import time
@@ -73,7 +72,7 @@ class TorchProfiler:
                 chunks = iter(functools.partial(file.read, _CHUNK_BYTES), b"")
                 transcribe(chunks, records, self._indices, self._config.operators)
         finally:
-            with contextlib.suppress(OSError):
+            with Tolerating(OSError):
                 os.unlink(path)
 
     def _let_device_finish(self) -> None:

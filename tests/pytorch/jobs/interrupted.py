@@ -1,10 +1,6 @@
 """A signal handler of the job's raises while our hooks are at work."""
 
-import gc
-import itertools
 import signal
-import sys
-import weakref
 
 import torch
 import torch._dynamo  # once here, and not by every scenario's optimizer
@@ -13,66 +9,40 @@ from otel_gpu.job import session
 from tests.fakes.torch_allocator import FakeAllocator
 from tests.pytorch.models import Net, batch, loader, train, trainee
 from tests.pytorch.scenarios import main, scenario
+from tests.support.signals import interrupt_everywhere, time_out
 
 
 class Last(Net):
     """Its steps are those that must be whole."""
 
 
-def time_out(number, frame):
-    raise TimeoutError
-
-
 def report_worker(number, frame):
     raise RuntimeError("DataLoader worker is killed")
 
 
-def signal_at(count, place):
-    """At the `count`th place in our code where Python could run a handler."""
-    places = itertools.count()
-
-    def watch(frame, event, _):
-        code = frame.f_code
-        ours = frame.f_globals["__name__"].startswith("otel_gpu")
-        if ours and event in ("call", "c_return") and next(places) == count:
-            place.append(f"{event} {code.co_name}")
-            signal.raise_signal(signal.SIGUSR1)
-
-    sys.setprofile(watch)
-
-
 def everywhere(handler, expected):
-    signal.signal(signal.SIGUSR1, handler)
     FakeAllocator().start().allocate(1 << 20)
     model, optimizer = trainee()
-    last, batches, stuck, kept = Last(), iter(loader(10_000)), [], []
-    gc.disable()  # as many trainers do
-    for count in itertools.count():
+    last, batches, places, stuck, kept = Last(), iter(loader(10_000)), 0, [], []
+
+    def step():
         train(model, optimizer, next(batches))
-        place = []
-        try:
-            signal_at(count, place)
-            train(model, optimizer, next(batches))
-        except expected as error:
-            error.belongings = torch.empty(0)
-            belongings = weakref.ref(error.belongings)
-        else:
-            assert not place, f"swallowed at {place}"
-            break
-        finally:
-            sys.setprofile(None)
-        if belongings() is not None:
-            kept += place
+
+    step()
+    for place, alive in interrupt_everywhere(handler, expected, step):
+        places += 1
+        kept += [place] * alive
         torch.set_grad_enabled(True)
-        train(model, optimizer, next(batches))
+        step()
         track = session.current().recorder.track()
         if track.calls:
-            stuck += place
+            stuck.append(place)
             track.end_calls(KeyboardInterrupt())
             session.current().uninstrument("torch")
             session.current().instrument("torch")
         train(last, optimizer, next(batches))
-    return count, stuck, kept
+        step()
+    return places, stuck, kept
 
 
 @scenario

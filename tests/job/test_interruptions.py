@@ -1,0 +1,68 @@
+"""A timeout's error is an `OSError`, as is all that can go wrong when the journal is opened."""
+
+import pytest
+
+from tests.support.commands import ROOT, run_script
+
+FIRST_RECORD = """
+import itertools, os, sys, traceback
+import otel_gpu, otel_gpu.api, otel_gpu.job.session
+from tests.support.signals import interrupt_at
+
+def handler(number, frame):
+    raise {kind}
+
+def first():
+    try:
+        with otel_gpu.scope("first"):
+            raise KeyError
+    except KeyError:
+        pass
+
+def child(count):
+    if interrupt_at(count, handler, {kind}, first) is None:
+        return 3
+    with otel_gpu.scope("later"):
+        return 0
+
+for count in itertools.count():
+    if not os.fork():
+        try:
+            os._exit(child(count))
+        except BaseException:
+            traceback.print_exc(limit=0)
+            os._exit(1)
+    if os.waitstatus_to_exitcode(os.wait()[1]) == 3:
+        break
+print(count)
+"""
+
+STUCK_WARNING = """
+import os, signal, sys
+from otel_gpu.errors import say
+from tests.support.signals import time_out
+
+unread, full = os.pipe()
+os.dup2(full, 2)
+signal.signal(signal.SIGALRM, time_out)
+try:
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    say("x" * 2**20)
+except TimeoutError:
+    print("timed out", flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("kind", ["TimeoutError", "RuntimeError"])
+def test_an_interrupted_first_record_reaches_the_job_and_recording_goes_on(tmp_path, kind):
+    env = {"PYTHONPATH": str(ROOT), "_OTEL_GPU_STRICT": "0"}
+    done = run_script(FIRST_RECORD.format(kind=kind), tmp_path, env)
+    places = int(done.stdout)
+    assert places > 50
+    assert "swallowed" not in done.stderr
+    assert len(done.telemetry.named("later")) == places
+
+
+def test_a_timeout_during_a_warning_reaches_the_job(tmp_path):
+    assert run_script(STUCK_WARNING, tmp_path, {"PYTHONPATH": str(ROOT)}).stdout == "timed out\n"

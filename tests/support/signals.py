@@ -1,0 +1,53 @@
+"""In a job: runs a signal handler at each place in our code, one place at a time."""
+
+import gc
+import itertools
+import signal
+import sys
+import weakref
+
+
+class _Belongings:
+    pass
+
+
+def time_out(number, frame):
+    raise TimeoutError
+
+
+def _signal_at(count, place):
+    """At the `count`th place in our code where Python could run a handler."""
+    places = itertools.count()
+
+    def watch(frame, event, _):
+        code = frame.f_code
+        ours = frame.f_globals.get("__name__", "").startswith("otel_gpu")
+        if ours and event in ("call", "c_return") and next(places) == count:
+            place.append(f"{event} {code.co_name}")
+            signal.raise_signal(signal.SIGUSR1)
+
+    sys.setprofile(watch)
+
+
+def interrupt_at(count, handler, expected, work):
+    """The place, and whether the caught error is still alive. `None` past the last place."""
+    signal.signal(signal.SIGUSR1, handler)
+    gc.disable()  # as many trainers do
+    place = []
+    try:
+        _signal_at(count, place)
+        work()
+    except expected as error:
+        error.belongings = _Belongings()
+        belongings = weakref.ref(error.belongings)
+    else:
+        assert not place, f"swallowed at {place}"
+        return None
+    finally:
+        sys.setprofile(None)
+    return place[0], belongings() is not None
+
+
+def interrupt_everywhere(handler, expected, work):
+    outcomes = (interrupt_at(count, handler, expected, work) for count in itertools.count())
+    return itertools.takewhile(bool, outcomes)
