@@ -36,7 +36,7 @@ class Gate:
             self.open = False
             report_fault(self._part, error)
         finally:
-            del error
+            del error  # see `let_through`
 
 
 def replace_function(patches: Patches, module: Any, name: str, new: Callable[..., Any]) -> None:

@@ -86,7 +86,7 @@ class Calls:
             self._broken.add(part)
             report_fault(part, fault)
         finally:
-            del fault
+            del fault  # see `let_through`
 
     def guard(self, part: str, function: Function) -> Function:
         """The function, hidden from Dynamo. After a fault or `undo` it gives `None` instead."""

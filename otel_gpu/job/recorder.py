@@ -253,7 +253,7 @@ class Recorder:
             self.enabled = False
             report_fault("recording", error)
         finally:
-            del error
+            del error  # see `let_through`
 
     def close(self, error: BaseException | None = None) -> None:
         """End the open steps, which `error` cut short if given, and mark the journal complete."""

@@ -138,7 +138,7 @@ class Follower:
             self._local = _Local()
             report_fault("following requests", error)
         finally:
-            del error
+            del error  # see `let_through`
 
     def carried(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function, for a worker thread that will run it in a copy of this context."""
