@@ -164,6 +164,9 @@ class Relay:
         if self._suspending or cause in _BACKGROUND_IO:
             self._suspending = False
             number = cause if cause in _BACKGROUND_IO else Signals.SIGTSTP
-            handler = signal.signal(number, signal.SIG_DFL)
+            # Pending first: if the terminal's own stops us sooner, being continued discards ours.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [number])
             signal.raise_signal(number)
+            handler = signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
             signal.signal(number, handler)

@@ -117,11 +117,36 @@ def test_a_debugger_prompt(tmp_path):
         assert user.process.wait() == 6
 
 
-def test_job_control_in_a_shell(tmp_path):
+# The terminal signals the whole group, and may do so just as the launcher prepares to stop itself.
+SIGNALLED_MEANWHILE = """
+import os, runpy, signal
+install, launcher = signal.signal, os.getpid()
+
+def signalled(number, handler):
+    if (number, handler, os.getpid()) != (signal.SIGTTIN, signal.SIG_DFL, launcher):
+        return install(number, handler)
+    # Held until then, not sent then: after a real one and `fg`, no terminal would send it.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+    signal.raise_signal(number)
+    before = install(number, handler)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return before
+
+signal.signal = signalled
+runpy.run_module("otel_gpu", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("racing", [False, True], ids=["plain", "signalled meanwhile"])
+def test_job_control_in_a_shell(tmp_path, racing):
     source = "import os\nprint('pid', os.getpid(), 'end')\nprint('read', input().upper())\nexit(3)"
+    command = launch_command(tmp_path, source)
+    if racing:
+        (tmp_path / "launcher.py").write_text(SIGNALLED_MEANWHILE)
+        command = [sys.executable, "launcher.py", *command[1:]]
     shell = ["bash", "--norc", "--noediting", "-i"]
     with terminal(shell, tmp_path, {"PS1": "ready>", "HISTFILE": "/dev/null"}) as user:
-        user.type(f"set -b; {shlex.join(launch_command(tmp_path, source))}\n")
+        user.type(f"set -b; {shlex.join(command)}\n")
         job = int(user.expect(" end").split()[-1])
         user.type("\x1a")
         user.expect("Stopped")
