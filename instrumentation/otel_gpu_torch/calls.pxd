@@ -19,9 +19,9 @@ cdef class Calls:
     cdef readonly object patches
     cdef readonly PerThread threads
     cdef readonly dict optimizers
-    cdef public Py_ssize_t backwards, updates, graph_captures
+    cdef public Py_ssize_t backwards, updates, updates_in_backward, graph_captures
     cdef set _broken
-    cdef bint _active
+    cdef bint _active, _sound
 
     cpdef ThreadState state(self)
     cpdef bint works(self, part) except -1
@@ -29,7 +29,7 @@ cdef class Calls:
 
 
 @cython.final
-cdef class Hook:
+cdef class _Hook:
     cdef Calls _calls
     cdef object _part, _begin, _end
 

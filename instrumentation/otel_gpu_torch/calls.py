@@ -26,7 +26,7 @@ def close(scope: Scope, error: BaseException | None) -> None:
     track.close(scope, error)
 
 
-class Hook:
+class _Hook:
     """The two ends of one hook's scopes, which raise only a signal handler's error."""
 
     def __init__(self, calls: Calls, part: str, begin: Begin, end: End | None) -> None:
@@ -49,10 +49,6 @@ class Hook:
             self._calls.fail(self._part, fault)
         close(scope, error)
 
-    def around(self, original: Function) -> Function:
-        opening, closing = private.unseen(self.opening), private.unseen(self.closing)
-        return wrappers.spanned(original, self._calls.threads.local, opening, closing)
-
 
 class Calls:
     """One installation's context, handed to each hook."""
@@ -64,13 +60,15 @@ class Calls:
         self.optimizers: dict[int, Callable[[], Any]] = {}  # weak references, by identity
         self.backwards = 0  # how many have run, and likewise optimizer steps
         self.updates = 0
+        self.updates_in_backward = 0  # those taken by hooks, on autograd's threads
         self.graph_captures = 0  # under way, on any thread
         self._broken: set[str] = set()
         self._active = True  # `patches.active`, which is slower to read
+        self._sound = True  # active, with nothing broken
         patches.on_undo(self._retire)
 
     def _retire(self) -> None:
-        self._active = False
+        self._active = self._sound = False
 
     def state(self) -> ThreadState:
         """The calling thread's."""
@@ -78,12 +76,13 @@ class Calls:
 
     def works(self, part: str) -> bool:
         """False after a fault in that part, and after `undo`."""
-        return self._active and not (self._broken and part in self._broken)
+        return self._sound or (self._active and part not in self._broken)
 
     def fail(self, part: str, fault: BaseException) -> None:
         try:
             self.recorder.let_through(fault)
             self._broken.add(part)
+            self._sound = False
             report_fault(part, fault)
         finally:
             del fault  # see `let_through`
@@ -108,7 +107,9 @@ class Calls:
         Unlike a wrapt proxy, it can be pickled, copied and traced by Dynamo, as programs do to
         `torch.load` and to compiled functions.
         """
-        return Hook(self, part, begin, end).around(original)
+        hook = _Hook(self, part, begin, end)
+        opening, closing = private.unseen(hook.opening), private.unseen(hook.closing)
+        return wrappers.spanned(original, self.threads.local, opening, closing)
 
     def span(self, part: str, owner: Any, name: str, begin: Begin, end: End | None = None) -> None:
         """Replace a function or a method with its `spanned` self."""

@@ -10,7 +10,7 @@ import torch
 from otel_gpu import api
 from otel_gpu.job.patches import Patches
 from otel_gpu.job.recorder import Recorder
-from otel_gpu_torch import devices, forward, graphs, libraries, private, ranges
+from otel_gpu_torch import backward, devices, forward, graphs, libraries, private, ranges
 from otel_gpu_torch.calls import Calls
 from otel_gpu_torch.collectives import Collectives
 from otel_gpu_torch.compiled import Compiled
@@ -42,14 +42,14 @@ def _install_windows(recorder: Recorder, patches: Patches) -> None:
 def install(recorder: Recorder, patches: Patches) -> None:
     calls = Calls(recorder, patches)
     groups, compiled, ooms = Groups(calls), Compiled(calls), Ooms(calls)
-    training = Training(calls, groups)
+    training = Training(calls)
     now: dict[str, Callable[[], object]] = {
         "leaving DataLoader workers alone": lambda: _leave_workers_alone(recorder, patches),
         "hiding scopes from Dynamo": _hide_api_from_dynamo,
         forward.PART: lambda: forward.install(calls),
         ranges.PART: ranges.Ranges(calls, training).install,
         "recording fetches": training.install_data,
-        "recording backward": training.install_backward,
+        backward.PART: backward.Backwards(calls, groups).install,
         "counting optimizers": training.install_optimizers,
         "recording GradScaler": training.install_scaler,
         "recording compiled calls": compiled.install_calls,

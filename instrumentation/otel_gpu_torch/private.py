@@ -41,6 +41,7 @@ C10D: Final = "torch.distributed.distributed_c10d"
 
 # Below both `backward` and `grad`, whose identities Dynamo and `__torch_function__` rely on.
 RUN_BACKWARD: Final = Place("torch.autograd", "_engine_run_backward")
+ACCUMULATES: Final = "accumulate_grad"  # its keyword, which is false for `grad`
 LOSS_BASE: Final = Place("torch.nn.modules.loss", "_Loss")
 # Runs for every optimizer, whether it is constructed, copied or unpickled.
 OPTIMIZER_MADE: Final = Place("torch.optim", "Optimizer._patch_step_function")

@@ -3,9 +3,23 @@ cimport cython
 from otel_gpu.job.scope cimport Scope
 from otel_gpu.job.track cimport Track
 from otel_gpu_torch.calls cimport Calls
+from otel_gpu_torch.thread_state cimport ThreadState
 from otel_gpu_torch.training cimport Training
 
 cdef int _USERS, _FETCH, _STEP, _ZERO_GRAD, _REPLICATED
+cdef object _PART
+
+
+@cython.final
+cdef class _Phase:
+    cdef object block
+    cdef Scope scope
+    cdef Py_ssize_t room
+    cdef _Phase outer
+
+
+@cython.locals(phase=_Phase)
+cdef _push(ThreadState state, block, Scope scope)
 
 
 @cython.final
@@ -20,7 +34,7 @@ cdef class Ranges:
 
     cpdef left(self, block, error)
 
-    @cython.locals(at=Py_ssize_t, scope=Scope, track=Track)
+    @cython.locals(phase=_Phase, inner=_Phase, track=Track)
     cdef _leave(self, block, error)
 
     @cython.locals(track=Track)

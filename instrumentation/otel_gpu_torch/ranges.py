@@ -14,12 +14,15 @@ import torch
 
 from otel_gpu.job.context import running_task
 from otel_gpu.job.entries import Entries
+from otel_gpu.job.scope import Scope
 from otel_gpu.kinds import Flag, SpanType
 from otel_gpu_torch import private, shortcuts, wrappers
 from otel_gpu_torch.calls import Calls
+from otel_gpu_torch.thread_state import ThreadState
 from otel_gpu_torch.training import Training
 
 PART: Final = "recording ranges, fetches and optimizer steps"
+_PART: Final = PART
 _MAX_NAMES: Final = 1024
 
 # What a range is.
@@ -46,6 +49,23 @@ def _owner() -> Any:
     return frame.f_locals.get("self")
 
 
+class _Phase:
+    """An open range that marks one."""
+
+    __slots__ = ("block", "outer", "room", "scope")
+
+    block: Any
+    scope: Scope
+    room: int  # to give back
+    outer: _Phase | None
+
+
+def _push(state: ThreadState, block: Any, scope: Scope) -> None:
+    phase = _Phase.__new__(_Phase)
+    phase.block, phase.scope, phase.room, phase.outer = block, scope, state.room, state.phase
+    state.phase = phase
+
+
 class Ranges:
     def __init__(self, calls: Calls, training: Training) -> None:
         self._calls = calls
@@ -64,7 +84,7 @@ class Ranges:
         patches.replace(owner, "__exit__", shortcuts.range_exit(leave, owner.__exit__, self))
 
     def entered(self, block: Any, name: Any) -> None:
-        if not self._calls.works(PART):
+        if not self._calls.works(_PART):
             return
         try:
             if not isinstance(name, str):  # PyTorch takes bytes too
@@ -93,15 +113,18 @@ class Ranges:
 
     def _leave(self, block: Any, error: BaseException | None) -> None:
         state = self._calls.state()
-        for at in range(len(state.phases) - 1, -1, -1):
-            opener, scope, room = state.phases[at]
-            if opener is block:
-                del state.phases[at]
-                state.room, state.muted = room, False
-                track = scope.track
-                track.close(scope, error)
-                return
-        if self._users and id(block) in self._users:
+        phase, inner = state.phase, None
+        while phase is not None and phase.block is not block:
+            phase, inner = phase.outer, phase
+        if phase is not None:
+            if inner is None:
+                state.phase = phase.outer
+            else:
+                inner.outer = phase.outer
+            state.room, state.muted = phase.room, False
+            track = phase.scope.track
+            track.close(phase.scope, error)
+        elif self._users and id(block) in self._users:
             self._leave_user_range(id(block), error)
 
     def _classify(self, name: str) -> int:
@@ -116,10 +139,10 @@ class Ranges:
         if state.muted or (track := self._calls.recorder.track()) is None:
             return
         if fetches:
-            state.phases.append((block, track.steps.fetch("data"), state.room))
+            _push(state, block, track.steps.fetch("data"))
             state.room, state.muted = 0, True
         elif (scope := self._training.optimizer(track, self._stepping(name))) is not None:
-            state.phases.append((block, scope, state.room))
+            _push(state, block, scope)
 
     def _stepping(self, name: str) -> Any:
         """The optimizer that opened the range. Finding it in the frames is slow."""

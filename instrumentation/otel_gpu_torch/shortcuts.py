@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from otel_gpu_torch.calls import Hook
+    from otel_gpu_torch.backward import Backwards
     from otel_gpu_torch.forward import Forwards
     from otel_gpu_torch.ranges import Ranges
     from otel_gpu_torch.wrappers import Function
@@ -26,5 +26,5 @@ def range_exit(wrapper: Function, original: Function, hooks: Ranges) -> Function
     return wrapper
 
 
-def backward(wrapper: Function, original: Function, hooks: Hook) -> Function:
+def backward(wrapper: Function, original: Function, hooks: Backwards) -> Function:
     return wrapper

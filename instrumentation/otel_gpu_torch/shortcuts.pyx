@@ -11,7 +11,8 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
 from otel_gpu.compiled.primitives cimport thread_key, word
 from otel_gpu.job.scope cimport Scope
-from otel_gpu_torch.calls cimport Hook, close
+from otel_gpu_torch.backward cimport Backwards
+from otel_gpu_torch.calls cimport close
 from otel_gpu_torch.forward cimport Forwards
 from otel_gpu_torch.ranges cimport Ranges
 from otel_gpu_torch.shield cimport PyObject_Vectorcall, frames_are_watched
@@ -19,6 +20,8 @@ from otel_gpu_torch.thread_state cimport ThreadState
 
 import functools
 from types import FunctionType
+
+from otel_gpu_torch.private import ACCUMULATES
 
 ctypedef PyObject* const* Stack
 ctypedef object (*Entry)(PyObject*, Stack, size_t, PyObject*)
@@ -32,6 +35,18 @@ cdef extern from *:
     #endif
 
     #define profiled() (PyThreadState_Get()->c_profilefunc != NULL)
+
+    static inline int is_unprofiled(unsigned long long thread) {
+        PyThreadState *state = PyThreadState_Get();
+        return state->id == thread && state->c_profilefunc == NULL;
+    }
+
+    static inline PyObject *pass_on(
+        PyObject *function, PyObject *const *stack, size_t count, PyObject *names
+    ) {
+        if (!PyFunction_Check(function)) return PyObject_Vectorcall(function, stack, count, names);
+        return ((PyFunctionObject *)function)->vectorcall(function, stack, count, names);
+    }
 
     /* What a call returned, or else what it raised, which is then no longer pending. */
     static PyObject *take_outcome(PyObject *result) {
@@ -54,13 +69,14 @@ cdef extern from *:
     }
     """
     bint profiled()
+    bint is_unprofiled(word)
     object take_outcome(PyObject*)
     PyObject* give_outcome(object, PyObject*)
     ctypedef struct PyFunctionObject
     void PyFunction_SetVectorcall(PyFunctionObject*, Entry)
     Entry PyVectorcall_Function(object)
     Py_ssize_t PyVectorcall_NARGS(size_t)
-    PyObject* pass_on "PyObject_Vectorcall"(PyObject*, Stack, size_t, PyObject*)
+    PyObject* pass_on(PyObject*, Stack, size_t, PyObject*)
 
 
 # Each serves the latest installation: the wrappers of earlier ones run as they are written. The
@@ -75,6 +91,7 @@ cdef Entry _interpret = NULL
 # The thread that last began a forward, and its state. Every inner module call asks for them.
 cdef word _thread = 0
 cdef ThreadState _state = None
+cdef str _ACCUMULATES = ACCUMULATES
 
 
 cdef _divert(Shortcut* shortcut, wrapper, original, hooks, Entry entry):
@@ -108,6 +125,14 @@ cdef dict _keywords(Stack values, PyObject* names):
     return {name: <object>values[at] for at, name in enumerate(<tuple>names)}
 
 
+cdef _accumulates(Stack values, PyObject* names):
+    """That keyword's value. PyTorch gives it last."""
+    cdef Py_ssize_t last = -1 if names == NULL else len(<tuple>names) - 1
+    if last >= 0 and (<tuple>names)[last] is _ACCUMULATES:
+        return <object>values[last]
+    return _keywords(values, names).get(_ACCUMULATES, True)
+
+
 cdef _while_handling(error, end, scope):
     """Close a call that failed. Should that be interrupted, the job still learns of its error."""
     try:
@@ -118,7 +143,7 @@ cdef _while_handling(error, end, scope):
 
 
 cdef PyObject* _any_call(PyObject* wrapper, Stack stack, size_t count, PyObject* names) noexcept:
-    if wrapper == _calls.wrapper and _thread == thread_key() and not (_state.room or profiled()):
+    if wrapper == _calls.wrapper and is_unprofiled(_thread) and not _state.room:
         return pass_on(_calls.original, stack, count, names)
     if PyVectorcall_NARGS(count) and _serves(&_calls, wrapper):
         return (<RawEntry>_outer_call)(wrapper, stack, count, names)
@@ -170,22 +195,22 @@ cdef _exit(PyObject* wrapper, Stack stack, size_t count, PyObject* names):
 cdef PyObject* _backward(PyObject* wrapper, Stack stack, size_t count, PyObject* names) except NULL:
     if not _serves(&_backwards, wrapper):
         return (<RawEntry>_interpret)(wrapper, stack, count, names)
-    hooks, original = <Hook>_backwards.hooks, <object>_backwards.original
+    hooks, original = <Backwards>_backwards.hooks, <object>_backwards.original
     cdef ThreadState state = hooks._calls.state()
     cdef Py_ssize_t room = state.room, given = PyVectorcall_NARGS(count)
     if state.muted:
         return pass_on(<PyObject*>original, stack, count, names)
     try:
-        scope = hooks.opening(_positional(stack, given), _keywords(stack + given, names))
+        scope = hooks.begin(_accumulates(stack + given, names))
         result = pass_on(<PyObject*>original, stack, count, names)
         outcome = take_outcome(result)
     finally:
         state.room, state.muted = room, False
     if scope is not None:
         if result == NULL:
-            _while_handling(outcome, hooks.closing, scope)
+            _while_handling(outcome, hooks.end, scope)
         else:
-            hooks.closing(scope, None)
+            hooks.end(scope, None)
     return give_outcome(outcome, result)
 
 
@@ -203,7 +228,7 @@ def range_exit(wrapper, original, Ranges hooks not None):
     return _divert(&_exits, wrapper, original, hooks, _exit)
 
 
-def backward(wrapper, original, Hook hooks not None):
+def backward(wrapper, original, Backwards hooks not None):
     """Python calls this one, and 3.11 goes straight to the code of a function that it can see."""
     hidden = functools.partial(_divert(&_backwards, wrapper, original, hooks, <Entry>_backward))
     return functools.update_wrapper(hidden, original)

@@ -5,5 +5,4 @@ cimport cython
 cdef class ThreadState:
     cdef public Py_ssize_t room, updates_before
     cdef public bint muted
-    cdef readonly list phases
-    cdef public object path, replicated, scaled
+    cdef public object path, phase, replicated, scaled

@@ -1,6 +1,6 @@
 cimport cython
 
-from otel_gpu.job.scope cimport Scope
+from otel_gpu.compiled.primitives cimport word
 from otel_gpu.job.track cimport Track
 from otel_gpu_torch.calls cimport Calls
 
@@ -8,14 +8,12 @@ from otel_gpu_torch.calls cimport Calls
 @cython.final
 cdef class Training:
     cdef Calls _calls
-    cdef Py_ssize_t _hook_updates
-    cdef object _groups, _named, _last_name
-
-    cpdef _backward(self, Track track, tuple args, dict kwargs)
-    cpdef _backward_ended(self, Scope scope, error)
+    cdef object _named, _last_name
 
     @cython.locals(track=Track)
     cpdef gradients_cleared(self)
 
     cdef _name(self, kind)
+
+    @cython.locals(calls=Calls, key=word)
     cpdef optimizer(self, Track track, optimizer)

@@ -1,4 +1,4 @@
-"""The phases of a training step other than the forward: data, backward and optimizer."""
+"""The phases of a training step around the model: data and optimizer."""
 
 from __future__ import annotations
 
@@ -9,23 +9,21 @@ from typing import Any, Final
 
 import torch
 
+from otel_gpu.compiled.primitives import identity
 from otel_gpu.conventions.pytorch import OPTIMIZER_SKIPPED
 from otel_gpu.job.scope import Scope
 from otel_gpu.job.track import Track
-from otel_gpu.kinds import Flag, SpanType
-from otel_gpu_torch import private, shortcuts
-from otel_gpu_torch.calls import Calls, Hook
-from otel_gpu_torch.groups import Groups
+from otel_gpu.kinds import SpanType
+from otel_gpu_torch import private
+from otel_gpu_torch.calls import Calls
 from otel_gpu_torch.wrappers import Arguments, Keywords
 
 _SKIPPED: Final = json.dumps({OPTIMIZER_SKIPPED: True})
 
 
 class Training:
-    def __init__(self, calls: Calls, groups: Groups) -> None:
+    def __init__(self, calls: Calls) -> None:
         self._calls = calls
-        self._groups = groups
-        self._hook_updates = 0  # optimizer steps taken inside a backward, on autograd's threads
         self._named: type | None = None
         self._last_name = ""
 
@@ -37,13 +35,6 @@ class Training:
             return track.steps.fetch("data start", starts=True)
 
         calls.span("recording fetches", torch.utils.data.DataLoader, "__iter__", begin)
-
-    def install_backward(self) -> None:
-        owner, name = private.RUN_BACKWARD.owner()
-        original = getattr(owner, name)
-        hook = Hook(self._calls, "recording backward", self._backward, self._backward_ended)
-        wrapper = shortcuts.backward(hook.around(original), original, hook)
-        self._calls.patches.replace(owner, name, wrapper)
 
     def install_optimizers(self) -> None:
         calls, base = self._calls, torch.optim.Optimizer
@@ -67,38 +58,16 @@ class Training:
         forget = self._calls.guard("counting optimizers", lambda _: known.pop(key, None))
         known[key] = weakref.ref(optimizer, forget)
 
-    def _backward(self, track: Track, args: Arguments, kwargs: Keywords) -> Scope | None:
-        if self._calls.in_backward():  # a reentrant checkpoint's
-            return None
-        calls, thread = self._calls, self._calls.state()
-        thread.room = 0
-        thread.updates_before = self._hook_updates
-        if not kwargs.get("accumulate_grad", True):
-            # `autograd.grad` also serves inference and penalties, so it is no sign of a step.
-            return track.steps.measured(SpanType.BACKWARD, "backward grad", Flag.DELEGATES)
-        calls.backwards += 1
-        scope = track.steps.backward(len(calls.optimizers))
-        if thread.replicated is not None and (model := thread.replicated()) is not None:
-            self._groups.note_next(scope, model.process_group)
-        return scope
-
-    def _backward_ended(self, scope: Scope, error: BaseException | None) -> None:
-        thread = self._calls.state()
-        if self._hook_updates != thread.updates_before:
-            scope.track.steps.updated()
-        if thread.replicated is not None and (model := thread.replicated()) is not None:
-            self._groups.note_reached(scope, model.process_group)
-
     def replicated_forward(self, model: Any) -> None:
         """DDP reduces gradients from C++, so all that Python can see is its group's count."""
         reduces = torch.is_grad_enabled() and getattr(model, "require_backward_grad_sync", False)
         self._calls.state().replicated = weakref.ref(model) if reduces else None
 
     def optimizer(self, track: Track, optimizer: Any) -> Scope | None:
-        calls, key = self._calls, id(optimizer)
+        calls, key = self._calls, identity(optimizer)
         calls.updates += 1
         if calls.in_backward():
-            self._hook_updates += 1
+            calls.updates_in_backward += 1
             return None
         if not track.calls or not track.within(SpanType.OPTIMIZER):
             return track.steps.optimizer(self._name(type(optimizer)), key)

@@ -15,19 +15,18 @@ from pathlib import Path
 from typing import Final
 
 from otel_gpu import compiled
-from otel_gpu.compiled import LIBRARY, PRIMITIVES
+from otel_gpu.compiled import LIBRARY, PRIMITIVES, c_edits
 
 # The types come from the `.pxd` files. A `None` in the wrong place raises, as it does in Python.
 _DIRECTIVES: Final = "annotation_typing=False,nonecheck=True,auto_pickle=False,cdivision=True"
 # It runs on caches that the job has just emptied, so what counts is how few lines and pages it
 # touches. Hence one library for all the modules, with their typed functions side by side, and
-# error paths set apart.
+# likewise their variables.
 _C_FLAGS: Final = (
     *("-O2", "-DNDEBUG", "-fwrapv", "-fno-strict-aliasing", "-fPIC", "-w"),
-    *("-fno-plt", "-ffunction-sections"),
+    *("-fno-plt", "-ffunction-sections", "-fdata-sections"),
 )
 _LINK_FLAGS: Final = ("-shared", "-Wl,--sort-section=name", "-Wl,-z,now")
-_ERROR_PATH: Final = "\nstatic void __Pyx_AddTraceback("
 _MAX_WORKERS: Final = 8
 
 
@@ -76,8 +75,13 @@ def _compile(module: str, source: Path, roots: Sequence[Path], work: Path) -> Pa
     includes = (f"-I{root}" for root in roots)
     _run([sys.executable, "-m", "cython", *options, *includes, str(copy)], "Cython compiler")
     code, result = copy.with_suffix(".c"), copy.with_suffix(".o")
-    cold = _ERROR_PATH.replace("static", "static __attribute__((cold))")
-    code.write_text(code.read_text(encoding="utf-8").replace(_ERROR_PATH, cold), encoding="utf-8")
+    typed = source.with_suffix(".pxd")
+    declarations = typed.read_text(encoding="utf-8") if typed.exists() else ""
+    text = c_edits.compact(code.read_text(encoding="utf-8"))
+    try:
+        code.write_text(c_edits.add_trashcans(text, declarations), encoding="utf-8")
+    except LookupError as error:
+        raise BuildError(f"this version of Cython is not supported: {error}") from None
     run_compiler(*_C_FLAGS, f"-I{sysconfig.get_path('include')}", "-c", code, "-o", result)
     return result
 

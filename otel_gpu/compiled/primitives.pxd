@@ -62,5 +62,9 @@ cdef inline value_of(variable):
     return steal(value)
 
 
+cdef inline word identity(thing) noexcept:
+    return <size_t><PyObject*>thing
+
+
 cdef inline word thread_key() noexcept:
     return PyThreadState_Get().id

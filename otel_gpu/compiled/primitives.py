@@ -28,5 +28,6 @@ store_around_bytes: Final = _packer("3Q32sQ")
 # With no look for the method, or at a subclass's brackets.
 lookup: Final = dict.get
 value_of: Final = ContextVar.get
+identity: Final = id
 # Tells threads apart for good, or is 0 where asking would cost more than it saves.
 thread_key: Final[Callable[[], int]] = int

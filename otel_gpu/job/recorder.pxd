@@ -1,24 +1,28 @@
 cimport cython
 
-from otel_gpu.compiled.primitives cimport nanoseconds, word
+from otel_gpu.compiled.primitives cimport figure, nanoseconds, word
 from otel_gpu.job.allocators cimport Allocators
 from otel_gpu.job.per_thread cimport PerThread
+from otel_gpu.job.scope cimport Scope
 from otel_gpu.job.step_ids cimport StepIds
 from otel_gpu.job.track cimport Track
 
 cdef object _API_MODULE, _user_scope
 cdef dict _modules
+cdef word _WORD
 
 
 @cython.final
 cdef class Recorder:
-    cdef public bint enabled, window_open
+    cdef public bint enabled, window_open, has_user_scopes
     cdef public object found_api, writer
     cdef public nanoseconds next_boundary
     cdef word _last_span, _missed_calls, _missed_steps, _lap
     cdef PerThread _threads
     cdef readonly Allocators allocators
-    cdef object _lock, _iteration
+    cdef figure _iteration
+    cdef Py_ssize_t _modules_without_api
+    cdef object _lock
     cdef StepIds _step_ids
     cdef dict __dict__
 
@@ -28,9 +32,10 @@ cdef class Recorder:
     @cython.locals(span=word)
     cpdef word new_span(self) noexcept
 
+    @cython.locals(modules=Py_ssize_t)
     cpdef object api(self)
     cpdef boundary(self, Track track, bint step)
     cpdef current_span(self)
 
-    @cython.locals(step_ids=StepIds, lap=word)
-    cpdef tuple next_step(self, iteration)
+    @cython.locals(step_ids=StepIds, iteration=figure)
+    cpdef word number_step(self, Scope step, given) except? 0

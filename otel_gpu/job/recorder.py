@@ -23,7 +23,7 @@ from otel_gpu.job.scope import Scope, describe_error
 from otel_gpu.job.step_ids import StepIds
 from otel_gpu.job.track import Track
 from otel_gpu.journal.format import About, Record
-from otel_gpu.journal.writer import NoBuffer, Writer
+from otel_gpu.journal.writer import WORD, NoBuffer, Writer
 from otel_gpu.kinds import NameKind
 
 # Told on the stepping thread, just before a step (true) or an inference call begins, with how many
@@ -31,6 +31,7 @@ from otel_gpu.kinds import NameKind
 OnBoundary = Callable[[Track, bool, int, int], int]
 
 _API_MODULE: Final = API_MODULE
+_WORD: Final = WORD
 _modules: Final = sys.modules
 _user_scope: Final = user_scope
 
@@ -65,6 +66,8 @@ class Recorder:
         self.config = config
         self.enabled = True
         self.found_api: Api | None = None
+        self._modules_without_api = 0  # how many had been imported when it was last not found
+        self.has_user_scopes = False  # until there is one, no context needs looking into
         self.allocators = Allocators()
         self.captures: list[KernelCapture] = []
         self.on_first_record: Callable[[], None] | None = None
@@ -172,14 +175,19 @@ class Recorder:
                 observer(track, scope.start, error)
 
     def api(self) -> Api | None:
-        if self.found_api is None and _API_MODULE in _modules:
-            self.found_api = find_api(Scope)
+        if self.found_api is None and (modules := len(_modules)) != self._modules_without_api:
+            if _API_MODULE in _modules:
+                self.found_api = find_api(Scope)
+            else:
+                self._modules_without_api = modules
         return self.found_api
 
     def current_span(self) -> Any:
         """The app's span or our scope that is current, if any."""
         api = self.api()
-        return value_of(_user_scope) if api is None else api.current().get(api.span_key)
+        if api is None:
+            return value_of(_user_scope) if self.has_user_scopes else None
+        return api.current().get(api.span_key)
 
     def span_of(self, holder: Any) -> Any:
         """The span in a `Context`. Anything else is given back."""
@@ -210,8 +218,8 @@ class Recorder:
                     self.let_through(error)
                     warn_once("about", f"this process's rank could not be recorded ({error})")
 
-    def next_step(self, iteration: int | None) -> tuple[int, tuple[int, int, int]]:
-        """The next step's iteration, and its trace, span and parent ids."""
+    def number_step(self, step: Scope, given: int | None) -> int:
+        """Give a new step its ids, and return its iteration as a word. `given` lies in ±2**62."""
         step_ids = self._step_ids
         if step_ids is None:
             with self._lock:
@@ -219,12 +227,12 @@ class Recorder:
                     ranks.standing(self.variables()), self.config.run_id
                 )
         # As in `new_span`, no other thread can run until both counts have been stored and read.
-        if iteration is None:
-            iteration = self._iteration + 1
-        elif iteration <= self._iteration:
+        iteration = self._iteration + 1 if given is None else given
+        if iteration <= self._iteration:
             self._lap += 1
-        self._iteration, lap = iteration, self._lap
-        return iteration, step_ids.of(iteration, lap)
+        self._iteration = iteration
+        step_ids.give(step, iteration & _WORD, self._lap)
+        return iteration & _WORD
 
     def describe_device(self, index: int, **fields: str | int | None) -> None:
         """Record what is known of a device, under the field names of `batch.Device`."""

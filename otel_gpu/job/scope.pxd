@@ -6,9 +6,12 @@ from otel_gpu.compiled.primitives cimport nanoseconds, word
 @cython.final
 @cython.trashcan(True)
 cdef class Scope:
-    cdef public word span_type, flags, span, parent
+    cdef public word span_type, flags, span, parent, trace_high, trace_low
     cdef public nanoseconds start, ended, read_at
     cdef public bint written
     cdef public Scope up, previous, step
-    cdef public object track, trace, outer, inside, token, allocated_before
+    cdef public object track, outer, inside, token, allocated_before
     cdef object __weakref__
+
+    @cython.locals(up=Scope, outer=Scope)
+    cpdef let_go(self)

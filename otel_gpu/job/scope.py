@@ -68,7 +68,8 @@ class Scope:
         "start",
         "step",
         "token",
-        "trace",
+        "trace_high",
+        "trace_low",
         "track",
         "up",
         "written",
@@ -79,7 +80,8 @@ class Scope:
     flags: int
     span: int
     parent: int  # as recorded: 0 where nesting decides
-    trace: int  # 0 until it is fixed
+    trace_high: int  # the two words of `trace`
+    trace_low: int
     start: int
     ended: int  # 0 while open
     written: bool  # whether its beginning reached the journal
@@ -91,6 +93,15 @@ class Scope:
     token: Any  # takes it out of the OpenTelemetry context, or out of `user_scope`
     allocated_before: int | None  # set when its memory is being measured
     read_at: int  # and when that began
+
+    @property
+    def trace(self) -> int:
+        """0 until it is fixed."""
+        return int(self.trace_high) << 64 | self.trace_low  # compiled, a word would overflow
+
+    @trace.setter
+    def trace(self, trace: int) -> None:
+        self.trace_high, self.trace_low = trace >> 64, trace & WORD
 
     def __enter__(self) -> Scope:
         return self
@@ -146,6 +157,21 @@ class Scope:
                 root.move(root.parent, int.from_bytes(os.urandom(16), "big") | 1)
             self.move(self.parent, root.trace, Flag.PINNED)
         return self.trace
+
+    def let_go(self) -> None:
+        """As it ends, drop its links to scopes that ended earlier, but for its trace's root.
+
+        Ranges that overlap, or tasks that each start the next, would otherwise keep every scope.
+        """
+        while self.previous is not None and self.previous.ended:
+            self.previous = self.previous.previous
+        outer = self.outer if type(self.outer) is Scope else None
+        if outer is not None and outer.ended:
+            self.outer = self._app_span()
+        up = None if self.trace_high or self.trace_low else self.up
+        while up is not None and up.ended and up.up is not None and not up.trace:
+            up = up.up
+        self.up = up
 
     def _writing_track(self) -> Track | None:
         """The caller's track, since a scope travels between threads with the context."""

@@ -1,6 +1,7 @@
 cimport cython
 
 from otel_gpu.compiled.primitives cimport word
+from otel_gpu.job.scope cimport Scope
 
 cdef word _WORD, _HIGH_STRIDE, _LOW_STRIDE, _SPAN_STRIDE
 
@@ -9,5 +10,5 @@ cdef word _WORD, _HIGH_STRIDE, _LOW_STRIDE, _SPAN_STRIDE
 cdef class StepIds:
     cdef word _place, _high, _low, _span
 
-    @cython.locals(count=word, high=word, low=word, leader=word, trace=object)
-    cpdef tuple of(self, iteration, word lap=*)
+    @cython.locals(high=word, low=word, leader=word)
+    cpdef give(self, Scope step, word count, word lap)

@@ -7,9 +7,11 @@ import os
 import struct
 from typing import Final
 
+from otel_gpu.job.scope import Scope
+from otel_gpu.journal.writer import WORD
 from otel_gpu.ranks import GROUP_SIZE, Standing
 
-_WORD: Final = 2**64 - 1
+_WORD: Final = WORD
 # From one step's ids to the next one's. Each is the fraction of a square root, made odd, so that
 # any run of steps is spread evenly for samplers, which compare an id with a threshold.
 _HIGH_STRIDE: Final = 0x6A09E667F3BCC909
@@ -35,12 +37,15 @@ class StepIds:
 
         `lap` counts how often the user's iterations have started over.
         """
-        count = iteration & _WORD
-        high = self._high + count * _HIGH_STRIDE + lap * _SPAN_STRIDE & _WORD
+        step = Scope()
+        self.give(step, iteration & WORD, lap)
+        return step.trace, step.span, step.parent
+
+    def give(self, step: Scope, count: int, lap: int) -> None:
+        """Set those ids, for an iteration given as a word."""
+        step.trace_high = high = self._high + count * _HIGH_STRIDE + lap * _SPAN_STRIDE & _WORD
         low = self._low + count * _LOW_STRIDE + lap * _HIGH_STRIDE & _WORD
+        step.trace_low = low if low or high else 1
         leader = self._span + count * _SPAN_STRIDE + lap * _LOW_STRIDE & _WORD or 1
-        trace = high  # compiled, this is where a word becomes an integer of any size
-        trace = trace << 64 | low or 1
-        if not self._place:
-            return trace, leader, 0
-        return trace, leader ^ self._place << 56 or 1, leader
+        step.span = leader ^ self._place << 56 or 1
+        step.parent = leader if self._place else 0

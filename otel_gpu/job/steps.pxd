@@ -8,13 +8,9 @@ from otel_gpu.job.scope cimport Scope
 from otel_gpu.job.track cimport Track
 from otel_gpu.journal.writer cimport Buffer
 
-cdef word _BEGIN_STEP, _END, _NOTE, _PROVISIONAL, _DELEGATES, _DETACHED
+cdef word _BEGIN_STEP, _END, _NOTE, _PROVISIONAL, _DELEGATES, _DETACHED, _FOLLOWER
 cdef word _STEP, _DATA, _FORWARD, _BACKWARD, _OPTIMIZER
-cdef object _NO_MEMORY, _user_step
-
-
-@cython.locals(step=Scope)
-cdef bint _delimited() except -1
+cdef object _NO_MEMORY, _UNKNOWN, _user_step
 
 
 @cython.final
@@ -26,8 +22,12 @@ cdef class Steps:
     cdef readonly bint watching
     cdef bint _searched, _explicit, _measured, _updated, _had_forward
     cdef nanoseconds _next_boundary
-    cdef set _optimizers
+    cdef word _optimizer
+    cdef set _earlier_optimizers
     cdef object _boundaries, _memory, _tokens
+
+    @cython.locals(step=Scope)
+    cdef bint _delimited(self) except -1
 
     @cython.locals(track=Track, scope=Scope, loose=bint)
     cpdef Scope fetch(self, name, bint starts=*)
@@ -36,7 +36,7 @@ cdef class Steps:
     cpdef Scope forward(self, name, bint trains, word span_type=*, word flags=*, attributes=*)
 
     cpdef Scope backward(self, Py_ssize_t optimizers, name=*)
-    cpdef Scope optimizer(self, name, identity)
+    cpdef Scope optimizer(self, name, word identity)
 
     @cython.locals(track=Track, allocators=Allocators, step=Scope, scope=Scope)
     cpdef Scope measured(self, word span_type, name, word flags=*, attributes=*, bint always=*)
@@ -53,10 +53,11 @@ cdef class Steps:
     cdef _join(self, bint same_step)
 
     @cython.locals(track=Track, recorder=Recorder, step=Scope, first=Scope, fetches=list)
+    @cython.locals(number=word)
     cdef Scope _open_step(self, iteration, word flags=*)
 
     @cython.locals(track=Track, fetch=Scope, name=word)
-    cdef _write_begin(self, Scope step, iteration, list fetches)
+    cdef _write_begin(self, Scope step, word iteration, list fetches)
 
     @cython.locals(step=Scope)
     cdef Scope _begin(self, iteration=*)

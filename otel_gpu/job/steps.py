@@ -14,7 +14,6 @@ from otel_gpu.job.context import user_step
 from otel_gpu.job.fetches import Fetches
 from otel_gpu.job.scope import NO_MEMORY, Scope, describe_error
 from otel_gpu.journal.format import Record
-from otel_gpu.journal.writer import WORD
 from otel_gpu.kinds import OPEN, UNKNOWN, Flag, SpanType
 
 if TYPE_CHECKING:
@@ -29,19 +28,15 @@ _NOTE: Final = Record.NOTE
 _PROVISIONAL: Final = Flag.PROVISIONAL
 _DELEGATES: Final = Flag.DELEGATES
 _DETACHED: Final = Flag.DETACHED
+_FOLLOWER: Final = Flag.FOLLOWER
 _STEP: Final = SpanType.STEP
 _DATA: Final = SpanType.DATA
 _FORWARD: Final = SpanType.FORWARD
 _BACKWARD: Final = SpanType.BACKWARD
 _OPTIMIZER: Final = SpanType.OPTIMIZER
 _NO_MEMORY: Final = NO_MEMORY
+_UNKNOWN: Final = UNKNOWN
 _user_step: Final = user_step
-
-
-def _delimited() -> bool:
-    """Whether the user has opened a step that reaches here through the context."""
-    step = value_of(_user_step)
-    return step is not None and not step.ended
 
 
 class Steps:
@@ -58,18 +53,24 @@ class Steps:
         self._measured = False
         self._updated = False  # whether the open call completes the step
         self._had_forward = False
-        self._optimizers: set[int] = set()
+        self._optimizer = 0  # the last to have stepped in it, if any
+        self._earlier_optimizers: set[int] | None = None  # most steps need no set
         self._last_call: Scope | None = None  # of the step, other than a fetch
         self._memory = NO_MEMORY
         self._fetches = Fetches()
         self._tokens: dict[int, Any] = {}  # of `user_step`, by span
+
+    def _delimited(self) -> bool:
+        """Whether the user has opened a step that reaches here through the context."""
+        step = value_of(_user_step) if self._track.recorder.has_user_scopes else None
+        return step is not None and not step.ended
 
     def fetch(self, name: str, starts: bool = False) -> Scope:
         """Wait for data. `starts` says that this makes an iterator, and takes no batch."""
         track = self._track
         if self._step is not None and track.step is None:
             self.finish()
-        loose = not (track.calls or self._explicit or _delimited())
+        loose = not (track.calls or self._explicit or self._delimited())
         scope = track.open(_DATA, name, 0, "", not loose)
         if loose:
             self._fetches.add(scope, starts)
@@ -89,7 +90,7 @@ class Steps:
         if track.step is None:
             if self._step is not None:
                 self.finish()
-            if trains and not _delimited():
+            if trains and not self._delimited():
                 self._begin()
             elif monotonic_ns() >= self._next_boundary:
                 self._inference_boundary()
@@ -106,7 +107,7 @@ class Steps:
 
     def _inference_boundary(self) -> None:
         recorder = self._track.recorder
-        if not _delimited():
+        if not self._delimited():
             recorder.boundary(self._track, step=False)
         self._boundaries += 1
         if self._boundaries > _EAGER_BOUNDARIES and not recorder.window_open:
@@ -116,17 +117,22 @@ class Steps:
         """Compute gradients, given how many optimizers the program has."""
         # With no forward in between, it serves an optimizer that has yet to step, if there is one.
         if self._track.step is None or self._fetches.waiting:
-            self._join(same_step=self._had_forward and len(self._optimizers) < optimizers)
+            self._join(same_step=self._had_forward and len(self._optimizers()) < optimizers)
         self._updated |= not optimizers
         return self.measured(_BACKWARD, name, _DELEGATES)
 
     def optimizer(self, name: str, identity: int) -> Scope:
-        """Update weights. `identity` tells optimizers apart: none steps twice in a step."""
+        """Update weights. A non-zero `identity` tells optimizers apart: each steps once a step."""
         if self._track.step is None or self._fetches.waiting:
-            self._join(same_step=identity not in self._optimizers)
-        self._optimizers.add(identity)
-        self._updated = True
+            self._join(same_step=identity not in self._optimizers())
+        if self._optimizer:
+            self._earlier_optimizers = self._optimizers()
+        self._optimizer, self._updated = identity, True
         return self.measured(_OPTIMIZER, name)
+
+    def _optimizers(self) -> set[int]:
+        """Those that have stepped in the step."""
+        return {self._optimizer, *(self._earlier_optimizers or ())} - {0}
 
     def updated(self) -> None:
         """The open call updates weights, though no optimizer call will be seen in it."""
@@ -158,7 +164,7 @@ class Steps:
 
     def begin(self, iteration: int | None) -> Scope | None:
         """Open a step that the user delimits. Inside another such step, this gives `None`."""
-        if self._explicit or _delimited():
+        if self._explicit or self._delimited():
             return None
         self.finish()
         step = self._begin(iteration)
@@ -173,7 +179,7 @@ class Steps:
         """As `begin`, for a step that is current in the context, and may span awaits."""
         if not detached:
             step = self.begin(iteration)
-        elif self._explicit or _delimited():
+        elif self._explicit or self._delimited():
             step = None
         else:
             self.finish()
@@ -190,6 +196,7 @@ class Steps:
             self.end(error)
         elif step.flags & Flag.DETACHED:
             self._track.close(step, error)
+            step.step = None  # so that it needs no garbage collection
         self._track.leave(step)
 
     def finish(self, error: BaseException | None = None, time: int = 0) -> None:
@@ -208,6 +215,8 @@ class Steps:
         if self._fetches.waiting:
             self._fetches.forget_before(step.ended)
         step.step = step.inside = None  # so that it needs no garbage collection
+        if step.outer is not None:
+            step.outer = step._app_span()
         track.step = self._step = self._last_call = None
         self._explicit = self._updated = self._measured = self.watching = False
 
@@ -235,7 +244,7 @@ class Steps:
             step.ended, track.step, self.watching = 0, step, True
             if step.written:
                 track.buffer.end(OPEN, step.span)
-        elif not _delimited():
+        elif not self._delimited():
             self.finish()
             self._begin()
 
@@ -248,15 +257,15 @@ class Steps:
         recorder.boundary(track, step=True)
         fetches = self._fetches.take()
         step = Scope()
-        iteration, (step.trace, step.span, step.parent) = recorder.next_step(iteration)
+        number = recorder.number_step(step, iteration)
         step.track, step.span_type, step.ended, step.step = track, _STEP, 0, step
-        step.flags = flags | Flag.FOLLOWER if step.parent else flags
+        step.flags = flags | _FOLLOWER if step.parent else flags
         step.up = step.previous = step.token = None
-        step.allocated_before = UNKNOWN if self._allocators.sources else None
+        step.allocated_before = _UNKNOWN if self._allocators.sources else None
         first = fetches[0] if fetches else None
         step.start = step.read_at = monotonic_ns() if first is None else first.start
         try:
-            self._write_begin(step, iteration, fetches)
+            self._write_begin(step, number, fetches)
         except BaseException as error:  # nobody else has it yet, to end it
             step.written = True
             track.write_end(step, monotonic_ns(), error)
@@ -265,18 +274,19 @@ class Steps:
 
     def _write_begin(self, step: Scope, iteration: int, fetches: list[Scope]) -> None:
         track = self._track
-        name = lookup(track.strings, "step") or track.strings["step"]
+        known = lookup(track.strings, "step")
+        name = track.strings["step"] if known is None else known
         step.written = track.buffer.write(
             _BEGIN_STEP | step.flags << 16 | name,
             step.start,
             step.span,
             step.parent,
-            step.trace >> 64,
-            step.trace & WORD,
+            step.trace_high,
+            step.trace_low,
             track.thread,
         )
         if step.written:
-            track.buffer.write(_NOTE, iteration & WORD, step.span)
+            track.buffer.write(_NOTE, iteration, step.span)
         step.outer = step.inside = outer = track.recorder.current_span()
         if outer is not None:
             step.link(outer)
@@ -288,7 +298,7 @@ class Steps:
         step = self._track.step = self._step = self._open_step(iteration)
         self._had_forward = self._updated = False
         self._last_call, self.watching = None, True
-        self._optimizers.clear()
+        self._optimizer, self._earlier_optimizers = 0, None
         self._measured = bool(self._allocators.sources) and self._allocators.affordable()
         return step
 
@@ -297,7 +307,7 @@ class Steps:
         if step is None or self._explicit:
             return
         track.step, step.ended, self._updated = None, time, False
-        self._memory = track.memory_words(step)
+        self._memory = _NO_MEMORY if step.allocated_before is None else track.memory_words(step)
         self._write_end(step, _PROVISIONAL)
 
     def _write_end(self, step: Scope, flags: int) -> None:

@@ -24,10 +24,10 @@ cdef class Track:
     @cython.locals(scope=Scope, top=Scope, recorder=Recorder)
     @cython.locals(span=word, tag=word, last=word, start=nanoseconds)
     cpdef Scope open(
-        self, word span_type, name, word flags=*, attributes=*, bint current=*, parent=*
+        self, word span_type, name, word flags=*, str attributes=*, bint current=*, parent=*
     )
 
-    @cython.locals(top=Scope, step=Scope, up=Scope, start=nanoseconds)
+    @cython.locals(top=Scope, step=Scope, up=Scope, start=nanoseconds, high=word, low=word)
     cdef _open_nested(self, Scope scope, parent, word tag, word last)
 
     @cython.locals(top=Scope)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from typing import TYPE_CHECKING, Any, Final
 
 from otel_gpu.compiled.primitives import lookup, monotonic_ns, value_of
-from otel_gpu.errors import is_interruption
+from otel_gpu.errors import Tolerating, is_interruption
 from otel_gpu.job.context import span_context, user_scope
 from otel_gpu.job.scope import NO_MEMORY, Scope, describe_error
 from otel_gpu.job.steps import Steps
@@ -27,6 +26,12 @@ _RANGE: Final = SpanType.RANGE
 _STEP: Final = SpanType.STEP
 _WORD: Final = WORD
 _user_scope: Final = user_scope
+
+
+def _waits_to_leave(span: Any) -> bool:
+    """Whether it is a user's scope that ended while another was current."""
+    ended = type(span) is Scope and span.ended and span.span_type in (_RANGE, _STEP)
+    return bool(ended) and span.token is not None
 
 
 class Track:
@@ -73,7 +78,7 @@ class Track:
         scope.span_type = span_type
         scope.flags = flags
         scope.parent = scope.start = scope.ended = 0
-        scope.trace = 0
+        scope.trace_high = scope.trace_low = 0
         scope.written = False
         scope.allocated_before = scope.token = scope.outer = None
         scope.previous = top = self.top
@@ -85,7 +90,7 @@ class Track:
         try:
             api = recorder.api()
             if api is None:
-                scope.inside = outer = value_of(_user_scope)
+                scope.inside = outer = value_of(_user_scope) if recorder.has_user_scopes else None
             elif current:
                 current_context, attach, as_context = api.current, api.attach, api.context_class
                 if context := current_context():
@@ -98,11 +103,13 @@ class Track:
             else:
                 scope.inside = outer = api.current().get(api.span_key)
             scope.outer = outer
-            tag = lookup(self.strings, name) or self.strings[name]
+            known = lookup(self.strings, name)
+            tag = self.strings[name] if known is None else known
             tag += _BEGIN + (span_type << 8)
             last = self.thread
             if attributes:
-                last = lookup(self.strings, attributes) or self.strings[attributes]
+                known = lookup(self.strings, attributes)
+                last = self.strings[attributes] if known is None else known
                 last += self.thread
             if (
                 top is not None
@@ -146,7 +153,7 @@ class Track:
             self._place(scope, outer)
         elif scope.flags & _DETACHED and up is not None:
             scope.parent = up.span
-        tag, high, low = tag | scope.flags << 16, scope.trace >> 64, scope.trace & WORD
+        tag, high, low = tag | scope.flags << 16, scope.trace_high, scope.trace_low
         scope.start = start = monotonic_ns()
         scope.written = self.buffer.write(tag, start, scope.span, scope.parent, high, low, last)
 
@@ -160,6 +167,7 @@ class Track:
     def make_current(self, scope: Scope) -> None:
         """Let a user's scope follow the program into other tasks and threads, until it ends."""
         recorder = self.recorder
+        recorder.has_user_scopes = True
         if scope.token is None:
             api = recorder.api()
             if api is None:
@@ -177,19 +185,32 @@ class Track:
         recorder = self.recorder
         current = recorder.current_span()
         if scope.ended and current is not scope and type(current) is Scope:
-            return  # generators end in any order: the later scope will take this one with it
+            # Generators end in any order: the later scope will take this one with it.
+            self._skip_waiting(scope)
+            return
         token, scope.token = scope.token, None
-        # A generator may end in another context than it began in, which then has nothing to undo.
-        with contextlib.suppress(ValueError):
+        # A generator may end in another context than it began in, which then has nothing to undo,
+        # and a token that was taken over may have been used in its own.
+        with Tolerating(ValueError, RuntimeError):
             if getattr(token, "var", None) is user_scope:
                 user_scope.reset(token)
             elif recorder.found_api is not None:
                 recorder.found_api.detach(token)
         outer = recorder.current_span()
-        if type(outer) is Scope and outer.ended and outer.span_type in (_RANGE, _STEP):
+        if _waits_to_leave(outer):
             self.leave(outer)
         if recorder.on_context_change is not None:
             recorder.on_context_change()
+
+    def _skip_waiting(self, scope: Scope) -> None:
+        """Have it lead back past the ended scopes that wait for it, so that they don't pile up."""
+        start = scope.start
+        while True:
+            earlier = self.recorder.span_of(getattr(scope.token, "old_value", None))
+            # Resumed in a copy of its own context, a generator's token leads back to itself.
+            if not _waits_to_leave(earlier) or earlier.start >= start:
+                return
+            scope.token, start = earlier.token, earlier.start
 
     def _place(self, scope: Scope, parent: Any) -> None:
         if isinstance(parent, Scope):
@@ -220,8 +241,11 @@ class Track:
                 # It may be closing on another thread, which must not use this one's buffer.
                 (self.recorder.track() or self).write_end(scope, scope.ended, error)
                 self.leave(scope)
+                scope.let_go()
                 return
             self.calls -= 1
+            if scope.outer is not None and scope.token is not None:  # a task may have copied it
+                scope.let_go()
             if scope.token is not None:
                 try:
                     detach = self.recorder.found_api.detach  # type: ignore[union-attr]

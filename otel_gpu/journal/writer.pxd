@@ -2,7 +2,7 @@ cimport cython
 
 from otel_gpu.compiled.primitives cimport word
 
-cdef word _WORD, _HEAD, _TAIL, _SALT, _RESERVED, _END, _END_SALT, _FIRST_SLOT
+cdef word _WORD, _HEAD, _TAIL, _SALT, _RESERVED, _END, _END_SALT, _FIRST_SLOT, _STRETCH
 cdef bytes _NO_MEMORY
 
 
@@ -10,7 +10,7 @@ cdef class Buffer:
     cdef word* _words
     cdef public word _head
     cdef readonly word _capacity
-    cdef word _clear_until, _origin
+    cdef word _clear_until, _ready_until, _origin
     cdef readonly object _memory
 
     @cython.locals(header=cython.p_ulonglong, number=word, capacity=word, check=word, at=word)

@@ -8,6 +8,7 @@ import json
 import mmap
 import os
 import struct
+import sys
 import threading
 import time
 from typing import Final
@@ -31,6 +32,9 @@ _NO_MEMORY: Final = struct.pack("<4q", *(UNKNOWN,) * 4)
 _END_SALT: Final = (layout.CHECK_SALT + 4 * UNKNOWN) & WORD
 _FIRST_SLOT: Final = layout.HEADER_BYTES
 _RING_WORDS: Final = layout.STRING_RING_BYTES // 8
+# How many slots are made ready at a time, and Linux's number for the advice that does it.
+_STRETCH: Final = 1024
+_POPULATE_WRITE: Final = 23
 # Bounds the job's memory when names are short and ever new.
 _MAX_KNOWN_STRINGS: Final = 20_000
 
@@ -60,7 +64,15 @@ def _create(path: str, body_bytes: int, capacity: int) -> mmap.mmap:
 class Buffer:
     """A ring of records for one thread at a time."""
 
-    __slots__ = ("_capacity", "_clear_until", "_head", "_memory", "_origin", "_words")
+    __slots__ = (
+        "_capacity",
+        "_clear_until",
+        "_head",
+        "_memory",
+        "_origin",
+        "_ready_until",
+        "_words",
+    )
 
     def __init__(self, path: str, size: int) -> None:
         self._capacity = size // layout.RECORD_BYTES
@@ -68,7 +80,7 @@ class Buffer:
         self._memory = _create(path, self._capacity * layout.RECORD_BYTES, self._capacity)
         self._words = words(self._memory)
         self._head = 0  # the header's, which is slower to read
-        self._look_ahead()
+        self._clear_until = self._ready_until = 0
 
     def write(
         self,
@@ -130,7 +142,17 @@ class Buffer:
         head, tail, capacity = self._head, self._words[_TAIL], self._capacity
         lap = head - head % capacity
         self._origin = _FIRST_SLOT - lap * 64
-        self._clear_until = min(lap + capacity, tail + max(capacity, _RESERVED) - _RESERVED)
+        if head >= self._ready_until:
+            self._ready_until = min(lap + capacity, head - head % _STRETCH + _STRETCH)
+            self._make_ready(_FIRST_SLOT + (head - lap) * 64, (self._ready_until - head) * 64)
+        self._clear_until = min(self._ready_until, tail + max(capacity, _RESERVED) - _RESERVED)
+
+    def _make_ready(self, at: int, size: int) -> None:
+        """Take the page faults of these bytes together: one by one, each costs a step's hooks."""
+        if sys.platform == "linux" and isinstance(self._memory, mmap.mmap):
+            before = at % mmap.PAGESIZE
+            with Tolerating(OSError):  # before Linux 5.14
+                self._memory.madvise(_POPULATE_WRITE, at - before, size + before)
 
     def count_drop(self, reason: int, count: int = 1) -> None:
         self._words[Header.DROPS + reason] += count
@@ -166,7 +188,7 @@ class NoBuffer(Buffer):
     def __init__(self) -> None:
         self._memory = bytearray(layout.HEADER_BYTES)
         self._words = words(self._memory)
-        self._capacity, self._clear_until = 1, 0
+        self._capacity, self._clear_until, self._ready_until = 1, 0, 0
         self._head = 1  # so it is always full
 
 

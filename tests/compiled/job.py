@@ -11,7 +11,8 @@ from otel_gpu.journal import writer
 from otel_gpu.kinds import Flag, SpanType
 from tests.job.recorded import recorded
 
-ITERATIONS = (None, None, 0, 7, -1, 2**31, 2**63 - 1, 2**63, 2**64, 2**70)
+ITERATIONS = (None, None, 0, 7, -1, 2**31, 2**62 - 1, 1 - 2**62)  # to the limits of `step()`
+IN_FILES = (*ITERATIONS[2:], 2**63 - 1, 2**63, 2**64, 2**70)
 CALLS = (
     lambda track: track.steps.fetch("data"),
     lambda track: track.steps.forward("train", True),
@@ -61,6 +62,6 @@ found = {
     "obstacle": compiled.obstacle(),
     "interpreted": [module.__file__.endswith(".py") for module in (step_ids, track, writer)],
     "rows": [rows(seed) for seed in range(40)],
-    "ids": [ids.of(number, lap) for number in ITERATIONS[2:] for lap in (0, 1, 2**40)],
+    "ids": [ids.of(number, lap) for number in IN_FILES for lap in (0, 1, 2**40)],
 }
 print(json.dumps(found))

@@ -2,10 +2,11 @@
 
 import gc
 import os
+import subprocess
+import sys
 import tempfile
 import threading
 import time
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -116,14 +117,28 @@ def test_a_buffer_with_no_room_never_writes_past_its_end(tmp_path):
         assert buffer._head == head
 
 
-def test_a_long_chain_of_scopes_is_freed_without_overflowing_the_stack():
+# On a small stack: compiled, a link takes only 16 bytes of it.
+FREE_A_CHAIN = """
+import threading, weakref
+from otel_gpu.job.scope import Scope
+
+def free():
     first = last = Scope()
     watch = weakref.ref(first)
-    for _ in range(500_000):
+    for _ in range(200_000):
         following = Scope()
         following.previous, last = last, following
     del first, last, following
-    assert watch() is None
+    print("kept" if watch() else "freed")
+
+threading.stack_size(1 << 20)
+threading.Thread(target=free).start()
+"""
+
+
+def test_a_long_chain_of_scopes_is_freed_without_overflowing_the_stack():
+    done = subprocess.run([sys.executable, "-c", FREE_A_CHAIN], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "freed\n"), done.stderr
 
 
 def test_threads_never_share_a_track_even_when_one_inherits_anothers_identity(tmp_path):

@@ -1,0 +1,18 @@
+cimport cython
+
+from otel_gpu.job.scope cimport Scope
+from otel_gpu.job.track cimport Track
+from otel_gpu_torch.calls cimport Calls, close
+
+cdef object _PART
+
+
+@cython.final
+cdef class Backwards:
+    cdef Calls _calls
+    cdef object _groups
+
+    @cython.locals(calls=Calls, track=Track)
+    cpdef begin(self, accumulates)
+
+    cpdef end(self, Scope scope, error)

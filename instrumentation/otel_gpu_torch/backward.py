@@ -1,0 +1,67 @@
+"""`backward` spans."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from otel_gpu.job.scope import Scope
+from otel_gpu.kinds import Flag, SpanType
+from otel_gpu_torch import private, shortcuts, wrappers
+from otel_gpu_torch.calls import Calls, close
+from otel_gpu_torch.groups import Groups
+from otel_gpu_torch.wrappers import Arguments, Keywords
+
+PART: Final = "recording backward"
+_PART: Final = PART
+
+
+class Backwards:
+    """`begin` and `end` raise only a signal handler's error."""
+
+    def __init__(self, calls: Calls, groups: Groups) -> None:
+        self._calls = calls
+        self._groups = groups
+
+    def install(self) -> None:
+        owner, name = private.RUN_BACKWARD.owner()
+        original, local = getattr(owner, name), self._calls.threads.local
+        begin, end = private.unseen(self._begin_with), private.unseen(self.end)
+        wrapper = wrappers.spanned(original, local, begin, end)
+        self._calls.patches.replace(owner, name, shortcuts.backward(wrapper, original, self))
+
+    def _begin_with(self, args: Arguments, kwargs: Keywords) -> Scope | None:
+        return self.begin(kwargs.get(private.ACCUMULATES, True))
+
+    def begin(self, accumulates: object) -> Scope | None:
+        calls = self._calls
+        if not calls.works(_PART):
+            return None
+        try:
+            track = calls.recorder.track()
+            if track is None or calls.in_backward():  # a reentrant checkpoint's
+                return None
+            thread = calls.state()
+            thread.room = 0
+            thread.updates_before = calls.updates_in_backward
+            if not accumulates:
+                # `autograd.grad` also serves inference and penalties, so it is no sign of a step.
+                return track.steps.measured(SpanType.BACKWARD, "backward grad", Flag.DELEGATES)
+            calls.backwards += 1
+            scope = track.steps.backward(len(calls.optimizers))
+            if thread.replicated is not None and (model := thread.replicated()) is not None:
+                self._groups.note_next(scope, model.process_group)
+            return scope
+        except BaseException as fault:
+            calls.fail(PART, fault)
+            return None
+
+    def end(self, scope: Scope, error: BaseException | None) -> None:
+        try:
+            thread = self._calls.state()
+            if self._calls.updates_in_backward != thread.updates_before:
+                scope.track.steps.updated()
+            if thread.replicated is not None and (model := thread.replicated()) is not None:
+                self._groups.note_reached(scope, model.process_group)
+        except BaseException as fault:
+            self._calls.fail(PART, fault)
+        close(scope, error)

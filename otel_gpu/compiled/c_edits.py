@@ -1,0 +1,42 @@
+"""Changes to the C that Cython writes, for what it cannot be asked to do."""
+
+from __future__ import annotations
+
+import re
+from typing import Final
+
+_COLD: Final = 'static __attribute__((cold, noinline)) void rare(void) { __asm__ volatile(""); }\n'
+_FOR_COLD_CACHES: Final = {
+    # The compiler sets apart whatever leads to a cold function: here, what Cython thinks unlikely,
+    # errors, and looking up an untyped global, which a usual step never does.
+    r"(#define unlikely\(x\)) __builtin_expect.*": r"\1 ((x) ? (rare(), 1) : 0)",
+    r"(#define __PYX_ERR\(.*\n *\{)": r"\1 rare();",
+    r"(?m)^( +)(__Pyx_GetModuleGlobalName\()": r"\1rare(); \2",
+    # Python's own way to call is in the caches already, unlike each module's copy of Cython's.
+    r"(#define __Pyx_PyObject_FastCall\(func, args, nargs\)).*": (
+        r"\1 PyObject_Vectorcall(func, args, nargs, NULL)"
+    ),
+}
+_MARKED: Final = r"@cython\.trashcan\(True\)\n(?:@.*\n)*cdef class (\w+)"
+# Its first lines, its name, and the rest of its body.
+_DEALLOCATOR: Final = (
+    r"(static void (__pyx_tp_dealloc_\w+_%s)\(PyObject \*o\) \{\n(?: .*\n)*?"
+    r"  PyObject_GC_UnTrack\(o\);\n)((?: .*\n)*)\}"
+)
+
+
+def compact(code: str) -> str:
+    """Have a usual step touch less code. Should a pattern no longer match, only speed is lost."""
+    for pattern, replacement in _FOR_COLD_CACHES.items():
+        code = re.sub(pattern, replacement, code)
+    return _COLD + code
+
+
+def add_trashcans(code: str, declarations: str) -> str:
+    """Cython ignores that decorator in a `.pxd`. Without it, freeing a long chain crashes."""
+    for name in re.findall(_MARKED, declarations):
+        guarded = r"\1  Py_TRASHCAN_BEGIN(o, \2)\n\3  Py_TRASHCAN_END\n}"
+        code, found = re.subn(_DEALLOCATOR % name, guarded, code)
+        if not found:
+            raise LookupError(f"it wrote no deallocator for {name} in the usual form")
+    return code
