@@ -30,7 +30,8 @@ RECORDED_STEPS: Final = 5
 # The interpreter takes dozens of passes to specialise code again once a class has changed.
 _SETTLING_STEPS: Final = 100
 _STEPS_IN_A_TURN: Final = 2
-_ROUNDS: Final = 3  # of every order of the three
+_ORDERS: Final = tuple(itertools.permutations(TURNS))
+_ROUNDS: Final = 3  # of every order
 # Imported once, rather than in each instrumented copy.
 _MODULES: Final = (
     *("otel_gpu.hosting.in_process_host", "otel_gpu.hosting.service", "otel_gpu_torch.hooks"),
@@ -73,8 +74,8 @@ def _copy(step: Callable[[], None], instrumented: bool, seed: int, parent: Conne
 def _trio(step: Callable[[], None], number: int) -> tuple[dict[str, float], int]:
     """Each copy's seconds for a step, and how many more calls the instrumented one makes in it."""
     forking = multiprocessing.get_context("fork")
-    pipes, copies, first = {}, [], number % len(TURNS)
-    for turn in TURNS[first:] + TURNS[:first]:
+    pipes, copies = {}, []
+    for turn in _ORDERS[number % len(_ORDERS)]:
         pipes[turn], theirs = forking.Pipe()
         arguments = (step, turn == "on", number * len(TURNS) + TURNS.index(turn), theirs)
         copies.append(forking.Process(target=_copy, args=arguments, daemon=True))
@@ -82,7 +83,7 @@ def _trio(step: Callable[[], None], number: int) -> tuple[dict[str, float], int]
         theirs.close()
     calls = {turn: pipe.recv() for turn, pipe in pipes.items()}
     times: dict[str, list[float]] = {turn: [] for turn in TURNS}
-    for order in [*itertools.permutations(TURNS)] * _ROUNDS:
+    for order in _ORDERS * _ROUNDS:
         for turn in order:
             pipes[turn].send(True)
             times[turn].append(pipes[turn].recv())

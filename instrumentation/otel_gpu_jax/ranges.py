@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import numbers
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +34,15 @@ def _step(name: str, details: dict[str, Any]) -> Any:
 
 
 def _subclass(gate: Gate, make_block: Block, original: Any) -> type:
+    # Only those that are entered. A `__del__` would run for all, and swallow a signal's error.
+    watched: dict[int, object] = {}
+
+    def freed(key: int, block: Any, thread: int, _: object) -> None:
+        """JAX ends an annotation that is freed with no exit, as on an error's path."""
+        watched.pop(key, None)
+        if threading.get_ident() == thread:  # no other thread can end a step
+            block.__exit__(None, None, None)
+
     def initialise(self: Any, name: str, **details: Any) -> None:
         original.__init__(self, name, **details)
         self._otel_gpu_block = make_block(name, details) if gate.open else None
@@ -40,10 +51,13 @@ def _subclass(gate: Gate, make_block: Block, original: Any) -> type:
         entered = original.__enter__(self)
         if gate.open and self._otel_gpu_block is not None:
             self._otel_gpu_block.__enter__()
+            tell = functools.partial(freed, id(self), self._otel_gpu_block, threading.get_ident())
+            watched[id(self)] = weakref.ref(self, tell)
         return entered
 
     def leave(self: Any, *error: Any) -> Any:
         if self._otel_gpu_block is not None:
+            watched.pop(id(self), None)
             self._otel_gpu_block.__exit__(*error)
         return original.__exit__(self, *error)
 

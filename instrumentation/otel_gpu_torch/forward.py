@@ -104,7 +104,7 @@ class Forwards:
         """Written flat, with no `Calls.guard`: each further Python call shows in the benchmark."""
         self._calls.state().room = 0
         try:
-            name = self._plain.get(type(module))
+            name = lookup(self._plain, type(module))
             if (name is None or name) and _jit_tracing():
                 return None
             flags = 0

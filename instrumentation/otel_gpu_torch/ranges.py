@@ -6,12 +6,15 @@ optimizer whose `step` a scheduler captured before we were installed.
 
 from __future__ import annotations
 
+import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, Final
 
 import torch
 
+from otel_gpu.compiled.primitives import lookup
 from otel_gpu.job.context import running_task
 from otel_gpu.job.entries import Entries
 from otel_gpu.job.scope import Scope
@@ -73,6 +76,8 @@ class Ranges:
         self._kinds: dict[str, int] = {}
         # By the identity of the range, which may be a decorator, serving many calls at once.
         self._users: dict[int, Entries] = {}
+        self._watched: dict[int, object] = {}  # a weak reference to each of those
+        self._on_freed = calls.guard(PART, self._freed)
         self._last_range = ""
         self._last_optimizer: Callable[[], Any] | None = None
 
@@ -89,14 +94,14 @@ class Ranges:
         try:
             if not isinstance(name, str):  # PyTorch takes bytes too
                 name = str(name, errors="replace")
-            known = self._kinds.get(name)
+            known = lookup(self._kinds, name)
             kind = self._classify(name) if known is None else known
             if kind == _ZERO_GRAD:
                 self._training.gradients_cleared()
             elif kind in (_FETCH, _STEP):
                 self._phase(block, name, kind == _FETCH)
             elif kind == _USERS:
-                self._user_range(id(block), name)
+                self._user_range(block, name)
             elif kind == _REPLICATED:
                 self._training.replicated_forward(_owner())
         except BaseException as fault:
@@ -155,7 +160,7 @@ class Ranges:
         self._last_range, self._last_optimizer = name, known.get(id(optimizer))
         return optimizer
 
-    def _user_range(self, key: int, name: str) -> None:
+    def _user_range(self, block: Any, name: str) -> None:
         track, scope = self._calls.recorder.track(), None
         # Those in a compilation are the compiler's own, or run only to be traced.
         if track is not None and not track.within(SpanType.COMPILE):
@@ -164,12 +169,21 @@ class Ranges:
             else:
                 scope = track.open(SpanType.RANGE, name, Flag.DETACHED)  # it may span awaits
                 track.make_current(scope)
+        key = id(block)
+        if key not in self._watched:
+            self._watched[key] = weakref.ref(block, functools.partial(self._on_freed, key))
         self._users.setdefault(key, Entries()).enter(scope)
+
+    def _freed(self, key: int, _: object) -> None:
+        """PyTorch ends a range whose block is freed with no exit, as on an error's path."""
+        while key in self._users:
+            self._leave_user_range(key, None)
 
     def _leave_user_range(self, key: int, error: BaseException | None) -> None:
         entries = self._users.get(key, Entries())
         scope = entries.leave()
         if not entries:
             self._users.pop(key, None)
+            self._watched.pop(key, None)
         if scope is not None:
             scope.track.close(scope, error)

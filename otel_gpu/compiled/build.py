@@ -77,11 +77,11 @@ def _compile(module: str, source: Path, roots: Sequence[Path], work: Path) -> Pa
     code, result = copy.with_suffix(".c"), copy.with_suffix(".o")
     typed = source.with_suffix(".pxd")
     declarations = typed.read_text(encoding="utf-8") if typed.exists() else ""
-    text = c_edits.compact(code.read_text(encoding="utf-8"))
     try:
-        code.write_text(c_edits.add_trashcans(text, declarations), encoding="utf-8")
+        text = c_edits.add_trashcans(code.read_text(encoding="utf-8"), declarations)
     except LookupError as error:
         raise BuildError(f"this version of Cython is not supported: {error}") from None
+    code.write_text(c_edits.compact(text), encoding="utf-8")
     run_compiler(*_C_FLAGS, f"-I{sysconfig.get_path('include')}", "-c", code, "-o", result)
     return result
 

@@ -12,6 +12,8 @@ _FOR_COLD_CACHES: Final = {
     r"(#define unlikely\(x\)) __builtin_expect.*": r"\1 ((x) ? (rare(), 1) : 0)",
     r"(#define __PYX_ERR\(.*\n *\{)": r"\1 rare();",
     r"(?m)^( +)(__Pyx_GetModuleGlobalName\()": r"\1rare(); \2",
+    # The linker sorts by name, so this puts what makes and frees objects with the typed functions.
+    r"__pyx_tp_(?=new_|vectorcall_|dealloc_)": "__pyx_f_tp_",
     # Python's own way to call is in the caches already, unlike each module's copy of Cython's.
     r"(#define __Pyx_PyObject_FastCall\(func, args, nargs\)).*": (
         r"\1 PyObject_Vectorcall(func, args, nargs, NULL)"

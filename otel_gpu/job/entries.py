@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 
 from otel_gpu.job.context import running_task
 from otel_gpu.job.scope import Scope
 
 
-class Entries(list[tuple[object, "Scope | None"]]):
-    """Each with the task or the thread that made it."""
+class Entries(dict[tuple[object, int], "Scope | None"]):
+    """By the task or the thread that made each, and how many it had made before."""
+
+    def _next(self) -> tuple[object, int]:
+        owner, depth = running_task() or threading.get_ident(), 0
+        while (owner, depth) in self:
+            depth += 1
+        return owner, depth
 
     def enter(self, scope: Scope | None) -> None:
-        self.append((running_task() or threading.get_ident(), scope))
+        self[self._next()] = scope
 
     def leave(self) -> Scope | None:
         """The caller's latest. A generator may leave from elsewhere, and gets anybody's."""
-        owner, entries = running_task() or threading.get_ident(), self[::-1]
-        for entry in [entry for entry in entries if entry[0] == owner] or entries:
-            with contextlib.suppress(ValueError):  # another thread was quicker
-                self.remove(entry)
-                return entry[1]
-        return None
+        owner, depth = self._next()
+        try:
+            return self.pop((owner, depth - 1))
+        except KeyError:
+            try:
+                return self.popitem()[1]
+            except KeyError:
+                return None

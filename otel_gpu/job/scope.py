@@ -159,7 +159,7 @@ class Scope:
         return self.trace
 
     def let_go(self) -> None:
-        """As it ends, drop its links to scopes that ended earlier, but for its trace's root.
+        """As it ends, drop its links to scopes that ended earlier, but for a root with no trace id.
 
         Ranges that overlap, or tasks that each start the next, would otherwise keep every scope.
         """
@@ -168,10 +168,12 @@ class Scope:
         outer = self.outer if type(self.outer) is Scope else None
         if outer is not None and outer.ended:
             self.outer = self._app_span()
-        up = None if self.trace_high or self.trace_low else self.up
-        while up is not None and up.ended and up.up is not None and not up.trace:
-            up = up.up
-        self.up = up
+        while not (self.trace_high or self.trace_low):
+            up = self.up
+            if up is None or not up.ended or (up.up is None and not up.trace):
+                return
+            self.trace_high, self.trace_low, self.up = up.trace_high, up.trace_low, up.up
+        self.up = None
 
     def _writing_track(self) -> Track | None:
         """The caller's track, since a scope travels between threads with the context."""

@@ -23,7 +23,7 @@ cdef class Steps:
     cdef bint _searched, _explicit, _measured, _updated, _had_forward
     cdef nanoseconds _next_boundary
     cdef word _optimizer
-    cdef set _earlier_optimizers
+    cdef object _more_optimizers
     cdef object _boundaries, _memory, _tokens
 
     @cython.locals(step=Scope)

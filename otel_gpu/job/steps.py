@@ -53,8 +53,8 @@ class Steps:
         self._measured = False
         self._updated = False  # whether the open call completes the step
         self._had_forward = False
-        self._optimizer = 0  # the last to have stepped in it, if any
-        self._earlier_optimizers: set[int] | None = None  # most steps need no set
+        self._optimizer = 0  # the first to have stepped in it, if any
+        self._more_optimizers: set[int] | None = None  # most steps need no set
         self._last_call: Scope | None = None  # of the step, other than a fetch
         self._memory = NO_MEMORY
         self._fetches = Fetches()
@@ -117,22 +117,23 @@ class Steps:
         """Compute gradients, given how many optimizers the program has."""
         # With no forward in between, it serves an optimizer that has yet to step, if there is one.
         if self._track.step is None or self._fetches.waiting:
-            self._join(same_step=self._had_forward and len(self._optimizers()) < optimizers)
+            stepped = bool(self._optimizer) + len(self._more_optimizers or ())
+            self._join(same_step=self._had_forward and stepped < optimizers)
         self._updated |= not optimizers
         return self.measured(_BACKWARD, name, _DELEGATES)
 
     def optimizer(self, name: str, identity: int) -> Scope:
         """Update weights. A non-zero `identity` tells optimizers apart: each steps once a step."""
         if self._track.step is None or self._fetches.waiting:
-            self._join(same_step=identity not in self._optimizers())
-        if self._optimizer:
-            self._earlier_optimizers = self._optimizers()
-        self._optimizer, self._updated = identity, True
+            again = identity == self._optimizer or identity in (self._more_optimizers or ())
+            self._join(same_step=not again)
+        if not self._optimizer:
+            self._optimizer = identity
+        elif identity != self._optimizer:
+            self._more_optimizers = self._more_optimizers or set()
+            self._more_optimizers.add(identity)
+        self._updated = True
         return self.measured(_OPTIMIZER, name)
-
-    def _optimizers(self) -> set[int]:
-        """Those that have stepped in the step."""
-        return {self._optimizer, *(self._earlier_optimizers or ())} - {0}
 
     def updated(self) -> None:
         """The open call updates weights, though no optimizer call will be seen in it."""
@@ -298,7 +299,7 @@ class Steps:
         step = self._track.step = self._step = self._open_step(iteration)
         self._had_forward = self._updated = False
         self._last_call, self.watching = None, True
-        self._optimizer, self._earlier_optimizers = 0, None
+        self._optimizer, self._more_optimizers = 0, None
         self._measured = bool(self._allocators.sources) and self._allocators.affordable()
         return step
 

@@ -185,32 +185,43 @@ class Track:
         recorder = self.recorder
         current = recorder.current_span()
         if scope.ended and current is not scope and type(current) is Scope:
-            # Generators end in any order: the later scope will take this one with it.
-            self._skip_waiting(scope)
+            self._wait_to_leave(scope)
             return
-        token, scope.token = scope.token, None
-        # A generator may end in another context than it began in, which then has nothing to undo,
-        # and a token that was taken over may have been used in its own.
-        with Tolerating(ValueError, RuntimeError):
-            if getattr(token, "var", None) is user_scope:
-                user_scope.reset(token)
-            elif recorder.found_api is not None:
-                recorder.found_api.detach(token)
-        outer = recorder.current_span()
-        if _waits_to_leave(outer):
-            self.leave(outer)
+        if not self._undo(scope):
+            scope.token = None
+        self._undo_waiting()
         if recorder.on_context_change is not None:
             recorder.on_context_change()
 
-    def _skip_waiting(self, scope: Scope) -> None:
-        """Have it lead back past the ended scopes that wait for it, so that they don't pile up."""
-        start = scope.start
-        while True:
-            earlier = self.recorder.span_of(getattr(scope.token, "old_value", None))
-            # Resumed in a copy of its own context, a generator's token leads back to itself.
-            if not _waits_to_leave(earlier) or earlier.start >= start:
-                return
-            scope.token, start = earlier.token, earlier.start
+    def _wait_to_leave(self, scope: Scope) -> None:
+        """Generators end in any order, and the later scope will take this one with it.
+
+        Those that were waiting for this one go now, so that they don't pile up.
+        """
+        variable = getattr(scope.token, "var", None)
+        if variable is not None:
+            later = variable.get()
+            try:
+                if self._undo(scope):
+                    self._undo_waiting()
+            finally:
+                token = variable.set(later)
+                scope.token = token if scope.token is None else scope.token
+
+    def _undo(self, scope: Scope) -> bool:
+        """Use up its token, unless that is from another context, as a generator's may be."""
+        token = scope.token
+        with Tolerating(ValueError, RuntimeError):  # the latter if an interruption left it used
+            if getattr(token, "var", None) is user_scope:
+                user_scope.reset(token)
+            elif self.recorder.found_api is not None:
+                self.recorder.found_api.detach(token)
+            scope.token = None
+        return scope.token is None
+
+    def _undo_waiting(self) -> None:
+        while _waits_to_leave(outer := self.recorder.current_span()) and self._undo(outer):
+            pass
 
     def _place(self, scope: Scope, parent: Any) -> None:
         if isinstance(parent, Scope):

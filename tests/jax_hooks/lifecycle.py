@@ -65,6 +65,17 @@ with kept[2]("late"):
     seen["kept"] = [float(kept[0](-2.0)), float(kept[1](abs)(-3.0)), batch is None]
 
 
+def freed_with_no_exit(recorder):
+    for _ in range(2):
+        jax.profiler.StepTraceAnnotation("train").__enter__()
+        jax.profiler.TraceAnnotation("dropped").__enter__()
+    seen["left current"] = recorder.current_span() is not None
+
+
+batch = recorded(freed_with_no_exit)
+seen["freed"] = [batch.strings[name] for name in batch.scopes.name]
+
+
 def with_allocator(recorder):
     def stats(device):
         used = {1: 100, 3: 7}.get(device.id, 0)

@@ -32,6 +32,10 @@ def test_undoing_restores_everything_and_what_was_made_meanwhile_still_works(see
     assert seen["kept"] == [2.0, 3.0, True]
 
 
+def test_an_annotation_that_is_freed_with_no_exit_ends(seen):
+    assert (seen["freed"], seen["left current"]) == (["step", "dropped"] * 2, False)
+
+
 def test_memory_stats_of_the_devices_in_use_are_allocator_readings(seen):
     assert seen["memory"] == [[1, 100, 200, 300], [3, 7, 14, 21]]
 

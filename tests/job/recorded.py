@@ -3,6 +3,7 @@
 import contextlib
 from types import SimpleNamespace
 
+import otel_gpu
 from otel_gpu.job import session
 from otel_gpu.job.config import JobConfig
 from otel_gpu.journal.reader import Reader
@@ -27,6 +28,17 @@ def _scopes(batch):
         SimpleNamespace(**row | {text: batch.strings[row[text]] for text in texts})
         for row in scopes.values()
     ]
+
+
+def start(name):
+    """A generator that is inside a scope until it is closed."""
+
+    def stream():
+        with otel_gpu.scope(name):
+            yield
+
+    next(started := stream())
+    return started
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import otel_gpu
-from tests.job.recorded import recorded
+from tests.job.recorded import recorded, start
 
 # In a process of its own, since whether OpenTelemetry has been imported decides the context.
 JOB = """
@@ -17,7 +17,7 @@ from pathlib import Path
 import otel_gpu
 from otel_gpu.job.scope import Scope
 from otel_gpu.kinds import SpanType
-from tests.job.recorded import recorded
+from tests.job.recorded import recorded, start
 
 ROUNDS = 200
 
@@ -25,13 +25,9 @@ def alive():
     return sum(type(each) is Scope for each in gc.get_objects())
 
 def overlap(width, between=lambda: None, pick=lambda count: 0):
-    def stream():
-        with otel_gpu.scope("stream"):
-            yield
     streams = []
     for _ in range(ROUNDS):
-        streams.append(stream())
-        next(streams[-1])
+        streams.append(start("stream"))
         between()
         if len(streams) >= width:
             streams.pop(pick(len(streams))).close()
@@ -39,6 +35,24 @@ def overlap(width, between=lambda: None, pick=lambda count: 0):
     for each in streams:
         each.close()
     return count
+
+def pinned_pairs():
+    long = start("long")
+    for _ in range(ROUNDS):
+        short = start("short")
+        journal.recorder.current_span().pin()
+        following = start("long")
+        short.close(), long.close()
+        long = following
+    count = alive()
+    long.close()
+    return count
+
+def newest_first():
+    streams = [start("stream") for _ in range(1200)]
+    with otel_gpu.scope("cleanup"):
+        streams.clear()
+    return alive()
 
 def found_step():
     track.close(track.steps.forward("forward", True))
@@ -71,6 +85,8 @@ PATTERNS = {
     "five streams": lambda: overlap(5),
     "streams in any order": lambda: overlap(4, pick=random.Random(0).randrange),
     "streams over steps": lambda: overlap(3, found_step),
+    "streams with fixed ids": pinned_pairs,
+    "more streams than Python can recurse": newest_first,
     "tasks": lambda: relay(scope),
     "tasks from nested scopes": lambda: relay(scope, scope),
     "tasks from steps": lambda: relay(otel_gpu.step, scope),
@@ -102,20 +118,31 @@ def test_only_a_few_ended_scopes_are_kept_and_none_stays_current(context):
 
 
 def test_a_stream_resumed_in_a_copy_of_its_own_context_can_end_out_of_order(tmp_path):
-    def later():
-        with otel_gpu.scope("later"):
-            yield
-
     @otel_gpu.scope("stream")
     def stream():
         yield contextvars.copy_context()
-        next(other)
+        others.append(start("later"))
 
-    other = later()
+    others = []
     with recorded(tmp_path) as journal:
         items = stream()
         context = next(items)
         assert context.run(list, items) == []
-        context.run(other.close)
+        context.run(others[0].close)
         assert journal.recorder.enabled
     assert [scope.end > scope.start for scope in journal.scopes] == [True, True]
+
+
+def test_streams_that_end_out_of_order_in_two_contexts_leave_each_as_it_was(tmp_path):
+    with recorded(tmp_path) as journal:
+        first = start("first")
+        task = contextvars.copy_context()
+        inner = [task.run(start, name) for name in ("second", "third")]
+        later = start("later")
+        first.close()
+        for stream in inner:
+            task.run(stream.close)
+        task.run(start, "next").close()
+        later.close()
+        assert journal.recorder.current_span() is None
+    assert journal.named("next")[0].parent == journal.named("first")[0].span

@@ -10,10 +10,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from otel_gpu.job.scope import NO_MEMORY, Scope
+from otel_gpu.journal import writer
 from otel_gpu.journal.format import Header, Record
 from otel_gpu.journal.writer import Buffer, NoBuffer
 from otel_gpu.kinds import OPEN, SpanType
@@ -61,11 +63,12 @@ def test_steps_never_overlap_and_hold_all_training(calls):
 
 @settings(max_examples=25)
 @given(st.lists(st.tuples(st.sampled_from("ber"), st.integers(1, 200)), max_size=15))
-def test_the_quick_writes_give_the_same_bytes_through_wrapping_and_overflow(runs):
+@pytest.mark.parametrize("scale", [1, 9])  # the larger ring is made ready in several stretches
+def test_the_quick_writes_give_the_same_bytes_through_wrapping_and_overflow(scale, runs):
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, name) for name in ("quick", "plain")]
-        quick, plain = (Buffer(str(path), 300 * 64) for path in paths)
-        for kind, count in runs:
+        quick, plain = (Buffer(str(path), 300 * scale * 64) for path in paths)
+        for kind, count in ((kind, count * scale) for kind, count in runs):
             for word in range(2**64 - count, 2**64):
                 if kind == "b":
                     assert quick.begin(1, word, word, word) == plain.write(
@@ -79,6 +82,15 @@ def test_the_quick_writes_give_the_same_bytes_through_wrapping_and_overflow(runs
                 header[Header.TAIL] = min(header[Header.HEAD], header[Header.TAIL] + 2 * count)
         first, second = (path.read_bytes()[8 * Header.HEAD :] for path in paths)
         assert first == second
+
+
+def test_a_kernel_that_cannot_make_pages_ready_costs_no_record(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_POPULATE_WRITE", 9999)
+    with recorded(tmp_path) as journal:
+        track = journal.recorder.track()
+        for _ in range(600):
+            track.close(track.open(SpanType.CALL, "call"))
+    assert sum(scope.end != OPEN for scope in journal.scopes) == 600
 
 
 def test_scopes_need_no_garbage_collection(tmp_path):
@@ -101,7 +113,7 @@ def test_scopes_need_no_garbage_collection(tmp_path):
 def test_a_forked_child_leaves_the_parents_scopes_alone(tmp_path):
     with recorded(tmp_path) as journal:
         track = journal.recorder.track()
-        scope = track.open(SpanType.CALL, "forks")
+        scope = track.open(SpanType.CALL, "forks", 0, "", False)  # it stays open, so not current
         if (child := os.fork()) == 0:
             track.close(scope)
             os._exit(0)

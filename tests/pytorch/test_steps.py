@@ -35,6 +35,7 @@ OUTLINES = {
         *(FIRST, FIRST),
     ],
     "ranges": ["step(forward Net, loss(recursive(recursive)), backward, optimizer SGD)"],
+    "ranges_freed_with_no_exit": ["step(forward Net, dropped, backward, optimizer SGD)"] * 2,
     "ranges_named_in_bytes": [
         f"step(forward Net, {name}, backward, optimizer SGD)" for name in ("plain", "mutable")
     ],

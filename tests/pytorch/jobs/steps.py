@@ -232,6 +232,16 @@ def ranges():
 
 
 @scenario
+def ranges_freed_with_no_exit():
+    model, optimizer = trainee()
+    for _ in range(2):
+        output = model(batch())
+        record_function("dropped").__enter__()
+        output.sum().backward()
+        optimizer.step()
+
+
+@scenario
 def ranges_named_in_bytes():
     model, optimizer = trainee()
     for name in (b"plain", bytearray(b"mutable")):
