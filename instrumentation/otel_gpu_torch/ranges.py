@@ -141,7 +141,8 @@ class Ranges:
 
     def _phase(self, block: Any, name: str, fetches: bool) -> None:
         state = self._calls.state()
-        if state.muted or (track := self._calls.recorder.track()) is None:
+        track = None if state.muted else self._calls.recorder.track()
+        if track is None:
             return
         if fetches:
             _push(state, block, track.steps.fetch("data"))
