@@ -15,4 +15,4 @@ cdef class Backwards:
     @cython.locals(calls=Calls, track=Track)
     cpdef begin(self, accumulates)
 
-    cpdef end(self, Scope scope, error)
+    cpdef closing(self, Scope scope, error)

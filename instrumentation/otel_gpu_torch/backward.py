@@ -16,7 +16,7 @@ _PART: Final = PART
 
 
 class Backwards:
-    """`begin` and `end` raise only a signal handler's error."""
+    """`begin` and `closing` raise only a signal handler's error."""
 
     def __init__(self, calls: Calls, groups: Groups) -> None:
         self._calls = calls
@@ -25,7 +25,7 @@ class Backwards:
     def install(self) -> None:
         owner, name = private.RUN_BACKWARD.owner()
         original, local = getattr(owner, name), self._calls.threads.local
-        begin, end = private.unseen(self._begin_with), private.unseen(self.end)
+        begin, end = private.unseen(self._begin_with), private.unseen(self.closing)
         wrapper = wrappers.spanned(original, local, begin, end)
         self._calls.patches.replace(owner, name, shortcuts.backward(wrapper, original, self))
 
@@ -55,7 +55,7 @@ class Backwards:
             calls.fail(PART, fault)
             return None
 
-    def end(self, scope: Scope, error: BaseException | None) -> None:
+    def closing(self, scope: Scope, error: BaseException | None) -> None:
         try:
             thread = self._calls.state()
             if self._calls.updates_in_backward != thread.updates_before:

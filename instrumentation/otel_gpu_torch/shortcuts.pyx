@@ -208,9 +208,9 @@ cdef PyObject* _backward(PyObject* wrapper, Stack stack, size_t count, PyObject*
         state.room, state.muted = room, False
     if scope is not None:
         if result == NULL:
-            _while_handling(outcome, hooks.end, scope)
+            _while_handling(outcome, hooks.closing, scope)
         else:
-            hooks.end(scope, None)
+            hooks.closing(scope, None)
     return give_outcome(outcome, result)
 
 
