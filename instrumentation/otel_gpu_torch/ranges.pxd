@@ -26,7 +26,7 @@ cdef _push(ThreadState state, block, Scope scope)
 cdef class Ranges:
     cdef Calls _calls
     cdef Training _training
-    cdef dict _kinds, _users, _watched
+    cdef dict _kinds, _users
     cdef object _last_range, _last_optimizer, _on_freed
 
     @cython.locals(kind=int)

@@ -75,8 +75,8 @@ class Ranges:
         self._training = training
         self._kinds: dict[str, int] = {}
         # By the identity of the range, which may be a decorator, serving many calls at once.
-        self._users: dict[int, Entries] = {}
-        self._watched: dict[int, object] = {}  # a weak reference to each of those
+        # Beside its entries is kept the weak reference that tells when it is freed.
+        self._users: dict[int, tuple[Entries, object]] = {}
         self._on_freed = calls.guard(PART, self._freed)
         self._last_range = ""
         self._last_optimizer: Callable[[], Any] | None = None
@@ -171,9 +171,8 @@ class Ranges:
                 scope = track.open(SpanType.RANGE, name, Flag.DETACHED)  # it may span awaits
                 track.make_current(scope)
         key = id(block)
-        if key not in self._watched:
-            self._watched[key] = weakref.ref(block, functools.partial(self._on_freed, key))
-        self._users.setdefault(key, Entries()).enter(scope)
+        watch = weakref.ref(block, functools.partial(self._on_freed, key))
+        self._users.setdefault(key, (Entries(), watch))[0].enter(scope)
 
     def _freed(self, key: int, _: object) -> None:
         """PyTorch ends a range whose block is freed with no exit, as on an error's path."""
@@ -181,10 +180,9 @@ class Ranges:
             self._leave_user_range(key, None)
 
     def _leave_user_range(self, key: int, error: BaseException | None) -> None:
-        entries = self._users.get(key, Entries())
+        entries, _ = self._users.get(key, (Entries(), None))
         scope = entries.leave()
         if not entries:
             self._users.pop(key, None)
-            self._watched.pop(key, None)
         if scope is not None:
             scope.track.close(scope, error)

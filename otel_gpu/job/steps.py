@@ -217,7 +217,7 @@ class Steps:
             self._fetches.forget_before(step.ended)
         step.step = step.inside = None  # so that it needs no garbage collection
         if step.outer is not None:
-            step.outer = step._app_span()
+            step.let_go()
         track.step = self._step = self._last_call = None
         self._explicit = self._updated = self._measured = self.watching = False
 
@@ -308,7 +308,7 @@ class Steps:
         if step is None or self._explicit:
             return
         track.step, step.ended, self._updated = None, time, False
-        self._memory = _NO_MEMORY if step.allocated_before is None else track.memory_words(step)
+        self._memory = track.memory_words(step)
         self._write_end(step, _PROVISIONAL)
 
     def _write_end(self, step: Scope, flags: int) -> None:

@@ -25,6 +25,7 @@ _UNSAMPLED: Final = Flag.UNSAMPLED
 _RANGE: Final = SpanType.RANGE
 _STEP: Final = SpanType.STEP
 _WORD: Final = WORD
+_NO_MEMORY: Final = NO_MEMORY
 _user_scope: Final = user_scope
 
 
@@ -302,7 +303,7 @@ class Track:
     def memory_words(self, scope: Scope) -> tuple[int, int, int, int]:
         """The last four words of a scope's end."""
         if scope.allocated_before is None:
-            return NO_MEMORY
+            return _NO_MEMORY
         before, optional = scope.allocated_before, scope.span_type != _STEP
         allocated, reserved, peak = self.recorder.allocators.sample(self, scope.read_at, optional)
         return before & _WORD, allocated & _WORD, reserved & _WORD, peak & _WORD

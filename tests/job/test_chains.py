@@ -2,13 +2,13 @@
 
 import contextvars
 import json
-import subprocess
 import sys
 
 import pytest
 
 import otel_gpu
 from tests.job.recorded import recorded, start
+from tests.support.commands import ROOT, run
 
 # In a process of its own, since whether OpenTelemetry has been imported decides the context.
 JOB = """
@@ -109,9 +109,9 @@ print(json.dumps(found))
 
 
 @pytest.mark.parametrize("context", ["api", "own"])
-def test_only_a_few_ended_scopes_are_kept_and_none_stays_current(context):
-    done = subprocess.run([sys.executable, "-c", JOB, context], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+def test_only_a_few_ended_scopes_are_kept_and_none_stays_current(context, tmp_path):
+    done = run([sys.executable, "-c", JOB, context], tmp_path, {"PYTHONPATH": str(ROOT)})
+    assert done.stderr == ""
     found = json.loads(done.stdout)
     assert {name: each["kept"] for name, each in found.items() if each["kept"] > 25} == {}
     assert all(each["clean"] and each["ended"] >= 200 for each in found.values()), found

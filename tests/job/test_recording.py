@@ -2,7 +2,6 @@
 
 import gc
 import os
-import subprocess
 import sys
 import tempfile
 import threading
@@ -20,6 +19,7 @@ from otel_gpu.journal.format import Header, Record
 from otel_gpu.journal.writer import Buffer, NoBuffer
 from otel_gpu.kinds import OPEN, SpanType
 from tests.job.recorded import recorded
+from tests.support.commands import run
 
 PHASES = {
     "fetch": lambda steps: steps.fetch("data"),
@@ -148,9 +148,8 @@ threading.Thread(target=free).start()
 """
 
 
-def test_a_long_chain_of_scopes_is_freed_without_overflowing_the_stack():
-    done = subprocess.run([sys.executable, "-c", FREE_A_CHAIN], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "freed\n"), done.stderr
+def test_a_long_chain_of_scopes_is_freed_without_overflowing_the_stack(tmp_path):
+    assert run([sys.executable, "-c", FREE_A_CHAIN], tmp_path).stdout == "freed\n"
 
 
 def test_threads_never_share_a_track_even_when_one_inherits_anothers_identity(tmp_path):
