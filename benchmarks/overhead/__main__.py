@@ -26,10 +26,10 @@ class _Cost:
     detail: str
 
     @classmethod
-    def of(cls, *reports: hosts.Report) -> _Cost:
+    def of(cls, *reports: hosts.Report, measured: str = "on") -> _Cost:
         on, off, control = (
             [seconds for report in reports for seconds in report["times"][turn]]
-            for turn in ("on", "off", "control")
+            for turn in (measured, "off", "control")
         )
         step = statistics.median(off)
         added, margin = estimate([100 * (a / b - 1) for a, b in zip(on, off, strict=True)])
@@ -40,7 +40,7 @@ class _Cost:
             f"on {step * 1e3:.1f} ms, {len(on):,} pairs"
         )
         if len(reports) > 1:
-            each = [cls.of(report).added for report in reports]
+            each = [cls.of(report, measured=measured).added for report in reports]
             detail += f" in {len(each)} processes, of {min(each):.2f}% to {max(each):.2f}%"
         return cls(added, margin, detail)
 
@@ -75,11 +75,15 @@ def _beside_peers(
 
 def _afterwards(size: tuple[int, int], seconds: float) -> list[Result]:
     report = _run(hosts.in_process, ("afterwards",), size, seconds)
-    cost = _Cost.of(report)
+    cost, modules = _Cost.of(report), report["modules"]
     unmeasurable = min(round(cost.margin, 2), 0.5)  # noise must not excuse a real cost
     return [
         cost.result("Extra CPU time on the 3 ms step after `uninstrument()`", unmeasurable),
         Result("... extra function calls", report["calls"], "", at_most=0),
+        Result("... modules that instrumenting imported", modules["on"], ""),
+        _Cost.of(report, measured="placebo").result(
+            f"... with no otel-gpu, after importing {modules['placebo']} unrelated modules instead"
+        ),
     ]
 
 

@@ -1,7 +1,9 @@
 """The job that measures a step after `uninstrument()`: arguments as for `job`, without the tool.
 
-That cannot be switched back and forth. So it forks three copies of itself, one of which is
-instrumented for a while, and they take turns on one core. Each trio gives one figure for each.
+That cannot be switched back and forth. So it forks copies of itself, one of which is instrumented
+for a while, and they take turns on one core. Each group gives one figure for each copy.
+
+Any import leaves holes in libc's heap, which slow a step. The placebo shows by how much.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import otel_gpu
 from benchmarks.overhead.job import TURNS
@@ -30,39 +32,62 @@ RECORDED_STEPS: Final = 5
 # The interpreter takes dozens of passes to specialise code again once a class has changed.
 _SETTLING_STEPS: Final = 100
 _STEPS_IN_A_TURN: Final = 2
-_ORDERS: Final = tuple(itertools.permutations(TURNS))
-_ROUNDS: Final = 3  # of every order
+_COPIES: Final = (*TURNS, "placebo")
+_ORDERS: Final = tuple(itertools.permutations(_COPIES))
 # Imported once, rather than in each instrumented copy.
 _MODULES: Final = (
     *("otel_gpu.hosting.in_process_host", "otel_gpu.hosting.service", "otel_gpu_torch.hooks"),
     *("otel_gpu_otlp.destination", "otel_gpu_sdk.destination"),
 )
+# What the placebo imports in place of being instrumented: parts of the standard library.
+_UNRELATED: Final = (
+    *("compileall", "configparser", "dbm.dumb", "doctest", "filecmp", "fileinput", "ftplib"),
+    *("graphlib", "html.parser", "http.cookiejar", "imaplib", "logging.config", "mailbox"),
+    *("modulefinder", "netrc", "optparse", "plistlib", "poplib", "pyclbr", "pydoc", "sched"),
+    *("shelve", "smtplib", "symtable", "tabnanny", "trace", "unittest.mock", "urllib.robotparser"),
+    *("wave", "wsgiref.simple_server", "xml.dom.minidom", "xml.sax", "xmlrpc.server", "zipapp"),
+)
+
+
+class _Figures(NamedTuple):
+    """One copy's."""
+
+    seconds: float  # for a step
+    calls: int  # in a step
+    modules: int  # that it has imported
 
 
 def _use_the_heap(seed: int) -> list[object]:
     """Leave holes, as any job does. The first ones slow a step by over 1%, whoever makes them.
 
-    Where they lie matters too. With the same ones in every trio, that luck would never average out.
+    Where they lie matters too. With the same ones each time, that luck would never average out.
     """
     sizes = random.Random(seed).choices(range(8, 3000), k=3000)
     kept: list[object] = [(bytes(size), {size: size}, [size]) for size in sizes]
     return kept[::4]
 
 
-def _copy(step: Callable[[], None], instrumented: bool, seed: int, parent: Connection) -> None:
+def _import(modules: tuple[str, ...]) -> None:
+    for module in modules:
+        importlib.import_module(module)
+
+
+def _copy(step: Callable[[], None], turn: str, seed: int, parent: Connection) -> None:
     # Any GPU job has threads. After a process's first, libc's allocator takes locks for good.
     threading.Thread(target=int).start()
     _kept = _use_the_heap(seed)
-    if instrumented:
+    if turn == "on":
         otel_gpu.instrument()
+    elif turn == "placebo":
+        _import(_UNRELATED)
     for _ in range(RECORDED_STEPS):
         step()
-    if instrumented:
+    if turn == "on":
         otel_gpu.uninstrument()
     gc.collect()  # touches every object: copies that still shared pages would share caches too
     for _ in range(_SETTLING_STEPS):
         step()
-    parent.send(count_calls(step))
+    parent.send((count_calls(step), len(sys.modules)))
     while parent.recv():
         step()
         began = time.process_time()
@@ -71,19 +96,18 @@ def _copy(step: Callable[[], None], instrumented: bool, seed: int, parent: Conne
         parent.send((time.process_time() - began) / _STEPS_IN_A_TURN)
 
 
-def _trio(step: Callable[[], None], number: int) -> tuple[dict[str, float], int]:
-    """Each copy's seconds for a step, and how many more calls the instrumented one makes in it."""
+def _group(step: Callable[[], None], number: int) -> dict[str, _Figures]:
     forking = multiprocessing.get_context("fork")
     pipes, copies = {}, []
     for turn in _ORDERS[number % len(_ORDERS)]:
         pipes[turn], theirs = forking.Pipe()
-        arguments = (step, turn == "on", number * len(TURNS) + TURNS.index(turn), theirs)
+        arguments = (step, turn, number * len(_COPIES) + _COPIES.index(turn), theirs)
         copies.append(forking.Process(target=_copy, args=arguments, daemon=True))
         copies[-1].start()
         theirs.close()
-    calls = {turn: pipe.recv() for turn, pipe in pipes.items()}
-    times: dict[str, list[float]] = {turn: [] for turn in TURNS}
-    for order in _ORDERS * _ROUNDS:
+    counts = {turn: pipe.recv() for turn, pipe in pipes.items()}
+    times: dict[str, list[float]] = {turn: [] for turn in _COPIES}
+    for order in _ORDERS:
         for turn in order:
             pipes[turn].send(True)
             times[turn].append(pipes[turn].recv())
@@ -91,27 +115,30 @@ def _trio(step: Callable[[], None], number: int) -> tuple[dict[str, float], int]
         pipe.send(False)
         copy.join()
     base = statistics.median(times["off"])
-    return {
-        turn: base + statistics.median(a - b for a, b in zip(own, times["off"], strict=True))
+    added = {
+        turn: statistics.median(a - b for a, b in zip(own, times["off"], strict=True))
         for turn, own in times.items()
-    }, calls["on"] - calls["off"]
+    }
+    return {turn: _Figures(base + added[turn], *counts[turn]) for turn in _COPIES}
 
 
 def measure(training: Training, seconds: float) -> dict[str, Any]:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    for module in _MODULES:
-        importlib.import_module(module)
+    _import(_MODULES)
     step = functools.partial(training.step, iter(training.loader))
     step()
-    trios: list[tuple[dict[str, float], int]] = []
+    groups: list[dict[str, _Figures]] = []
     end = time.monotonic() + seconds
-    while time.monotonic() < end or len(trios) < 8:
-        trios.append(_trio(step, len(trios)))
+    while time.monotonic() < end or len(groups) < 8:
+        groups.append(_group(step, len(groups)))
     return {
-        "times": {turn: [times[turn] for times, _ in trios] for turn in TURNS},
+        "times": {turn: [group[turn].seconds for group in groups] for turn in _COPIES},
         "background": 0.0,
-        "steps": RECORDED_STEPS * len(trios),
-        "calls": max(calls for _, calls in trios),
+        "steps": RECORDED_STEPS * len(groups),
+        "calls": max(group["on"].calls - group["off"].calls for group in groups),
+        "modules": {
+            turn: own.modules - groups[0]["off"].modules for turn, own in groups[0].items()
+        },
     }
 
 
