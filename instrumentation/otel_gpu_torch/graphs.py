@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Callable
 from typing import Any, Final
 
 from otel_gpu.job.scope import Scope
 from otel_gpu.job.track import Track
 from otel_gpu.kinds import SpanType
-from otel_gpu_torch import private
+from otel_gpu_torch import graph_captures
 from otel_gpu_torch.calls import Calls
 from otel_gpu_torch.wrappers import Arguments, Keywords
 
-_PART: Final = "recording graph replays"
+PART: Final = "recording graph replays"
 
 
-def install(calls: Calls, graph_class: type) -> None:
-    name = f"call {graph_class.__name__}.replay"
+def install(calls: Calls) -> None:
     # The counts of backward passes and updates when each capture began, then whether it held any.
     begun: dict[int, tuple[int, int]] = {}
     held: weakref.WeakKeyDictionary[Any, tuple[bool, bool]] = weakref.WeakKeyDictionary()
@@ -33,27 +32,7 @@ def install(calls: Calls, graph_class: type) -> None:
         with contextlib.suppress(TypeError):
             held[graph] = calls.backwards != backwards, calls.updates != updates
 
-    start, end = calls.guard(_PART, starting), calls.guard(_PART, ended)
-
-    def capture_begin(
-        wrapped: Callable[..., Any], graph: Any, args: Arguments, kwargs: Keywords
-    ) -> Any:
-        start(graph)
-        try:
-            return wrapped(*args, **kwargs)
-        except BaseException:
-            end(graph)
-            raise
-
-    def capture_end(
-        wrapped: Callable[..., Any], graph: Any, args: Arguments, kwargs: Keywords
-    ) -> Any:
-        try:
-            return wrapped(*args, **kwargs)
-        finally:
-            end(graph)
-
-    def replay(track: Track, args: Arguments, kwargs: Keywords) -> Scope | None:
+    def replay(name: str, track: Track, args: Arguments, kwargs: Keywords) -> Scope | None:
         if not calls.state().room or calls.in_backward():
             return None
         backward, update = held.get(args[0], (False, False))
@@ -62,7 +41,10 @@ def install(calls: Calls, graph_class: type) -> None:
             track.steps.updated()
         return scope
 
-    for wrapper in (capture_begin, capture_end):
-        private.skip(wrapper)
-        calls.patches.wrap(graph_class, wrapper.__name__, wrapper)
-    calls.span(_PART, graph_class, "replay", replay)
+    def hook(graph_class: type) -> None:
+        guarded = calls.guard(PART, starting), calls.guard(PART, ended)
+        graph_captures.watch(calls.patches, graph_class, *guarded)
+        name = f"call {graph_class.__name__}.replay"
+        calls.span(PART, graph_class, "replay", functools.partial(replay, name))
+
+    graph_captures.for_each_class(calls.patches, PART, hook)

@@ -53,7 +53,7 @@ def install(recorder: Recorder, patches: Patches) -> None:
         "counting optimizers": training.install_optimizers,
         "recording GradScaler": training.install_scaler,
         "recording compiled calls": compiled.install_calls,
-        "recording graph replays": lambda: graphs.install(calls, torch.cuda.CUDAGraph),
+        graphs.PART: lambda: graphs.install(calls),
         "recording checkpoints": lambda: libraries.install_checkpoints(
             calls, torch, "save", "load"
         ),

@@ -23,10 +23,13 @@ class Place(NamedTuple):
 
     module: str
     path: str
+    formerly: str = ""  # the attribute's name in older releases
 
     def owner(self) -> tuple[Any, str]:
         *through, name = self.path.split(".")
         owner = functools.reduce(getattr, through, sys.modules[self.module])
+        if not hasattr(owner, name) and hasattr(owner, self.formerly):
+            name = self.formerly
         getattr(owner, name)
         return owner, name
 
@@ -46,7 +49,9 @@ LOSS_BASE: Final = Place("torch.nn.modules.loss", "_Loss")
 # Runs for every optimizer, whether it is constructed, copied or unpickled.
 OPTIMIZER_MADE: Final = Place("torch.optim", "Optimizer._patch_step_function")
 COMPILE_FRAME: Final = Place(_CONVERT, "_compile")
-RECOMPILE_REASONS: Final = Place(_CONVERT, "get_and_maybe_log_recompilation_reasons")
+RECOMPILE_REASONS: Final = Place(
+    _CONVERT, "get_and_maybe_log_recompilation_reasons", "get_and_maybe_log_recompilation_reason"
+)
 # Not the callbacks themselves, which `torch.compiler.reset()` clears.
 COMPILE_STARTS: Final = Place(_CALLBACKS, "CompilationCallbackHandler.run_start_callbacks")
 COMPILE_ENDS: Final = Place(_CALLBACKS, "CompilationCallbackHandler.run_end_callbacks")
@@ -55,6 +60,7 @@ DEFAULT_GROUP_SET: Final = Place(C10D, "_update_default_pg")
 DEFAULT_STORE: Final = Place(C10D, "_get_default_store")
 SEQUENCE_NUMBER: Final = Place(C10D, "ProcessGroup._get_sequence_number_for_group")
 PRIVATE_USE_NAME: Final = Place("torch", "_C._get_privateuse1_backend_name")
+REGISTER_DEVICE: Final = Place("torch", "_register_device_module")
 
 # PyTorch's own `record_function` ranges. These four are in methods of the object concerned.
 FETCH_RANGE: Final = "enumerate(DataLoader)#"
@@ -87,7 +93,7 @@ COLLECTIVES: Final = {
     "all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
     "barrier": ("barrier", "monitored_barrier"),
     "broadcast": ("broadcast",),
-    "gather": ("gather",),
+    "gather": ("gather", "gather_single", "gather_into_tensor"),
     "recv": ("recv", "recv_anysource"),
     "reduce": ("reduce",),
     "reduce_scatter": (

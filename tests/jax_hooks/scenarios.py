@@ -42,7 +42,7 @@ def spread(x):
     return x + 1
 
 
-@jax.jit(static_argnames="power")
+@functools.partial(jax.jit, static_argnames="power")
 def raised(x, power):
     return x ** int(power)
 

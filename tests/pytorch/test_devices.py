@@ -66,13 +66,20 @@ def test_an_oom_on_mtia_claims_no_sizes(job):
 
 
 def test_no_call_before_initialisation_in_a_capture_or_after_a_fork(job):
-    assert (job["gaudi"].result, job["graphs"].result, job["forked"].result) == ([], [], 0)
+    assert (job["gaudi"].result, job["graphs"].result[1], job["forked"].result) == ([], [], 0)
 
 
 def test_a_replay_is_a_step_if_one_was_captured(job):
-    replay = "call CUDAGraph.replay"
-    training = ["step(forward Net, backward, optimizer SGD)", *[f"step({replay})"] * 2]
-    assert job["graphs"].outline() == [*training, "forward Net", replay, replay]
+    classes, expected = job["graphs"].result[0], []
+    for replay in (f"call {name}.replay" for name in classes):
+        expected += ["step(forward Net, backward, optimizer SGD)", *[f"step({replay})"] * 2]
+        expected += ["forward Net", replay, replay]
+    assert {"CUDAGraph", "NPUGraph"} <= set(classes)
+    assert job["graphs"].outline() == expected
+
+
+def test_readings_go_on_once_the_first_half_of_a_captures_end_has_run(job):
+    assert job["graph_ended_in_halves"].result
 
 
 def test_an_allocator_without_statistics_costs_one_warning(job):

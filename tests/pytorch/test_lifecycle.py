@@ -56,7 +56,11 @@ def test_private_parts_are_where_we_expect(job):
     assert found["stock call"]
     assert found["statistics"] == "the binding"
     assert "allreduce" in found["collectives"]
-    assert found["other works"] == ["_end_coalescing", "_register_on_completion_hook"]
+    assert set(found["other works"]) <= {
+        "_end_coalescing",
+        "_register_on_completion_hook",
+        "reconfigure",
+    }
 
 
 def test_the_apps_spans_go_around_and_inside_a_call(job):

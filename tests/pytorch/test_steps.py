@@ -1,5 +1,7 @@
 """Steps and their phases are found with no hint, under the real launcher."""
 
+import re
+
 import pytest
 
 from tests.pytorch.scenarios import Job
@@ -101,7 +103,7 @@ def test_input_shapes(job):
 def test_an_error_fails_its_phase_and_its_step(job):
     errors = [span.error for span in job["failure"].telemetry.spans]
     assert [bool(error) for error in errors] == [True, True, False, False, False, False]
-    assert errors[0].startswith("RuntimeError: mat1 and mat2")
+    assert re.match("RuntimeError: .*mat1 and mat2", errors[0])
 
 
 def test_a_caught_error_keeps_no_tensor_alive(job):

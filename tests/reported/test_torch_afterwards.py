@@ -51,21 +51,26 @@ print(json.dumps([before, during, after]))
 """
 
 CAPTURED = """
-base, seen = torch.cuda.CUDAGraph.__base__, []
-base.capture_begin = base.capture_end = lambda *_, **__: seen.append(profiling())
-graph = object.__new__(torch.cuda.CUDAGraph)
-graph._tracker = None
+from otel_gpu.job import window_schedule
+from tests.fakes import torch_graphs
+window_schedule.Schedule.passes, window_schedule.Schedule.due = lambda *_: True, 0
+seen = {}
 
-def capture():
-    graph.capture_begin()
+def capture(name):
+    log = seen.setdefault(name, [])
+    graph, other = (torch_graphs.new_graph(name, lambda _: log.append(profiling())) for _ in "12")
+    torch_graphs.begin(graph)
+    torch_graphs.begin(other)  # on another stream
+    other.capture_end()
     for _ in range(4):
         step()
-        seen.append(profiling())
+        log.append(profiling())
     graph.capture_end()
 
-capture()  # over the step at which the first window is due
-until_a_window_opens()
-capture()
+for name in torch_graphs.available():
+    capture(name)  # over a step at which a window is due
+    until_a_window_opens()
+    capture(name)
 print(json.dumps(seen))
 """
 
@@ -95,7 +100,9 @@ def test_uninstrument_in_mid_window_leaves_no_call_profiler_or_thread(tmp_path):
 
 
 def test_no_window_is_open_during_a_graph_capture(tmp_path):
-    assert json.loads(run_script(TRAINING + CAPTURED, tmp_path, WINDOWS).stdout) == [False] * 12
+    seen = json.loads(run_script(TRAINING + CAPTURED, tmp_path, WINDOWS).stdout)
+    assert {"CUDAGraph", "NPUGraph"} <= seen.keys()
+    assert seen == {name: [False] * 16 for name in seen}
 
 
 def test_the_jobs_memory_is_level_over_many_steps_with_ever_new_names(tmp_path):

@@ -1,21 +1,23 @@
-"""Gets out of the way of the user's profiler, and of CUDA graph captures."""
+"""Gets out of the way of the user's profiler, and of graph captures."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, Final
 
 import torch
 
-from otel_gpu.errors import report_fault
+from otel_gpu.errors import report_fault, warn_once
 from otel_gpu.job.capture import KernelCapture
 from otel_gpu.job.patches import Patches, Wrapper
 from otel_gpu.job.recorder import Recorder
 from otel_gpu.job.windows import Windows
-from otel_gpu_torch import private
+from otel_gpu_torch import graph_captures, private
 from otel_gpu_torch.windows import kineto
 
+_PART: Final = "sharing the profiler"
 # Before this, CUPTI can hang a process in which a graph already exists.
 _CUDA_SAFE_WITH_GRAPHS: Final = 12
 
@@ -25,7 +27,7 @@ def _guarded(action: Callable[..., bool | None]) -> Callable[..., bool | None]:
         try:
             return action(*args)
         except Exception as error:
-            report_fault("sharing the profiler", error)
+            report_fault(_PART, error)
             return None
 
     return private.unseen(run)
@@ -114,25 +116,37 @@ def make_room(recorder: Recorder, windows: Windows | None, patches: Patches) -> 
     outer = _Room(recorder, windows, patches)
     patches.wrap(kineto.schedulers(), "prepare_trace", _entering(outer.prepare, outer.stop))
     patches.wrap(kineto.schedulers(), "stop_trace", _leaving(outer.stop))
+    _make_room_for_collectors(recorder, _Room(recorder, windows, patches), patches)
+
+
+def _make_room_for_collectors(recorder: Recorder, room: _Room, patches: Patches) -> None:
+    """These run with no profile too, and the newer ones go on after it, until it is exported."""
+
+    def taken(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        if patches.active and recorder.config.kernels != "off":
+            warn_once("collector", "PyTorch's own collector keeps CUPTI, so kernel capture ends")
+        return result
+
+    def hook(module: ModuleType) -> None:
+        collector = kineto.COLLECTORS[module.__name__]
+        owner = getattr(module, collector.name)
+        patches.wrap(owner, "start", _entering(room.prepare, room.stop))
+        if collector.gives_back:
+            patches.wrap(owner, "stop", _leaving(room.stop))
+        else:
+            patches.wrap(owner, "start", taken)
+
+    for module in kineto.COLLECTORS:
+        patches.when_imported(module, hook)
 
 
 def keep_out_of_graphs(windows: Windows, patches: Patches) -> None:
     """Closing a window asks the device whether it is done, which would ruin a capture."""
     release = (torch.version.cuda or "").partition(".")[0]
     for_good = release.isdigit() and int(release) < _CUDA_SAFE_WITH_GRAPHS
-    capturing: set[int] = set()
-
-    def begin() -> bool:
-        if threading.get_ident() in capturing:
-            return False
-        capturing.add(threading.get_ident())
-        windows.suspend()
-        return True
-
-    def end() -> None:
-        if threading.get_ident() in capturing and not for_good:
-            capturing.remove(threading.get_ident())
-            windows.resume()
-
-    patches.wrap(torch.cuda.CUDAGraph, "capture_begin", _entering(begin, end))
-    patches.wrap(torch.cuda.CUDAGraph, "capture_end", _leaving(end))
+    begin = _guarded(lambda _: windows.suspend())
+    end = _guarded(lambda _: None if for_good else windows.resume())
+    graph_captures.for_each_class(
+        patches, _PART, lambda found: graph_captures.watch(patches, found, begin, end)
+    )

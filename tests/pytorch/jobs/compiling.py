@@ -157,7 +157,9 @@ def other_compilers():
     model, x = Net().eval(), batch()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        scripted, traced = torch.jit.script(Ranged()), torch.jit.trace(model, x, check_trace=False)
+        # By their modules, since PyTorch 2.16 has withdrawn the public names.
+        scripted = torch.jit._script.script(Ranged())
+        traced = torch.jit._trace.trace(model, x, check_trace=False)
     graph, exported = torch.fx.symbolic_trace(model), torch.export.export(model, (x,))
     outputs = [each(x).tolist() for each in (scripted, traced, graph)]
     codes = [scripted.code, traced.code, graph.code, exported.graph_module.code]

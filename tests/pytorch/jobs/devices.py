@@ -12,6 +12,7 @@ from torch import nn
 
 import otel_gpu
 from otel_gpu_torch import devices
+from tests.fakes import torch_graphs
 from tests.fakes.torch_allocator import FakeAllocator
 from tests.pytorch.models import Net, batch, train, trainee
 from tests.pytorch.scenarios import main, scenario
@@ -90,21 +91,31 @@ def forked():
 def graphs():
     gpu = FakeAllocator().start()
     gpu.allocate(MIB)
-    base = torch.cuda.CUDAGraph.__base__
-    base.capture_begin = lambda *_, **__: setattr(gpu, "capturing", True)
-    base.capture_end = lambda _: setattr(gpu, "capturing", False)
-    base.replay = lambda _: None
-    maker = base if torch.version.cuda else object  # in a build for the CPU, the base refuses
     model, optimizer = trainee()
-    for work in (lambda: train(model, optimizer, batch()), lambda: model.eval()(batch())):
-        graph = maker.__new__(torch.cuda.CUDAGraph)
-        graph._tracker = None
-        graph.capture_begin()
-        work()
-        graph.capture_end()
-        graph.replay()
-        graph.replay()
-    return gpu.violations
+    for name in torch_graphs.available():
+        for work in (
+            lambda: train(model.train(), optimizer, batch()),
+            lambda: model.eval()(batch()),
+        ):
+            graph = torch_graphs.new_graph(name, lambda on: setattr(gpu, "capturing", on))
+            torch_graphs.begin(graph)
+            work()
+            graph.capture_end()
+            graph.replay()
+            graph.replay()
+    return torch_graphs.available(), gpu.violations
+
+
+@scenario
+def graph_ended_in_halves():
+    gpu = FakeAllocator().start()
+    gpu.allocate(MIB)
+    graph = torch_graphs.new_graph("CUDAGraph", lambda on: setattr(gpu, "capturing", on))
+    graph.capture_begin()
+    getattr(graph, "capture_end_pre" if "capture_end_pre" in vars(type(graph)) else "capture_end")()
+    before = gpu.reads
+    train(*trainee(), batch())
+    return gpu.reads > before
 
 
 @scenario
