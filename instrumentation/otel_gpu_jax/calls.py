@@ -128,7 +128,7 @@ class Calls:
     def hook_transformation(self, patches: Patches, module: ModuleType, name: str) -> None:
         """Hook `jit` or its like under its public name, which `jax.numpy` does not go through."""
         original = getattr(module, name)
-        aliases = (internals.PMAP_NAME,) if name == "pmap" else ()
+        aliases = internals.PMAP_NAMES if name == "pmap" else ()
 
         def transform(*args: Any, **options: Any) -> Any:
             made = original(*args, **options)
@@ -175,6 +175,6 @@ class Calls:
 
     def _add_executable(self, compiled: Any) -> _Site:
         name = plain_name(internals.executable_name(compiled))
-        name = "pmap" if name == internals.PMAP_NAME else name or "executable"
+        name = "pmap" if name in internals.PMAP_NAMES else name or "executable"
         site = self._executables[compiled] = _Site(self, Callee(name, (), None, {}))
         return site

@@ -54,8 +54,8 @@ def device_order(sharding: Any) -> tuple[Any, ...]:
     return tuple(getattr(sharding, "_device_assignment", ()))
 
 
-# What compilation events call a pmapped function, which JAX wraps in one of its own.
-PMAP_NAME = "_fun"
+# What compilations call a pmapped function, which JAX wraps in one of its own: now, in 0.8, before.
+PMAP_NAMES = ("_fun", "call_wrapped", "parallel computation")
 
 
 def executable_name(compiled: Any) -> str:

@@ -13,7 +13,10 @@ from otel_gpu.job.sizes import SIZE, to_bytes
 from otel_gpu.job.track import Track
 from otel_gpu_jax.gate import Gate
 
-_OUT_OF_MEMORY: Final = re.compile(r"RESOURCE_EXHAUSTED.*?(?:[Oo]ut of memory|Failed to allocate)")
+# JAX 0.8 reports a computation that failed after its call had returned as INTERNAL.
+_OUT_OF_MEMORY: Final = re.compile(
+    r"RESOURCE_EXHAUSTED.*?(?:[Oo]ut of memory|Failed to allocate)|^INTERNAL: .*Out of memory "
+)
 _EXACT: Final = re.compile(r"\((\d{1,18})B\)")
 _REQUESTED: Final = re.compile(rf"allocat\w+ {SIZE}")
 

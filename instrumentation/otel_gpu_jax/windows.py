@@ -63,6 +63,9 @@ class XlaProfiler:
         with self.tag(0):
             return kernels
 
+    def evict(self) -> None:
+        """Never called, since any thread can stop it."""
+
     def tag(self, span: int) -> Any:
         """A context manager that marks a call, and says which thread it is on."""
         # With a prefix, or the profiler would turn an id into a number and round it.

@@ -71,6 +71,8 @@ IGNORED_RANGES: Final = (
     *("DataParallel.", "FullyShardedDataParallel.", "FSDP::"),
     *("ProfilerStep#", "## Call Compiled", "enumerate(DataPipe)#"),
 )
+# Ends the names of the compiler's own, which older releases open even with no profiler.
+COMPILER_RANGE: Final = " (dynamo_timed)"
 
 # Modules that only carry another, by class name, with the child that it is.
 WRAPPERS: Final = {

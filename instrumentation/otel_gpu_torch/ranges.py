@@ -136,7 +136,8 @@ class Ranges:
         if len(self._kinds) >= _MAX_NAMES:
             self._kinds.clear()
         kinds = (kind for prefix, kind in _PREFIXES.items() if name.startswith(prefix))
-        kind = self._kinds[name] = next(kinds, _USERS)
+        other = _IGNORED if name.endswith(private.COMPILER_RANGE) else _USERS
+        kind = self._kinds[name] = next(kinds, other)
         return kind
 
     def _phase(self, block: Any, name: str, fetches: bool) -> None:

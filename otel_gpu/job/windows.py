@@ -43,6 +43,9 @@ class Profiler(Protocol):
     def stop(self, records: WindowRecords | None) -> None:
         """End, and write what it recorded. With `None`, the user's profiler has cancelled it."""
 
+    def evict(self) -> None:
+        """Without `any_thread`: free the profiler for this thread. Its own will still `stop`."""
+
 
 @dataclass
 class _Window:
@@ -166,6 +169,14 @@ class Windows:
                 self._changed.wait_for(lambda: self._window is None, _PATIENCE_SECONDS)
                 if self._window is window:
                     window.cancelled = True
+                    self._evict()
+
+    def _evict(self) -> None:
+        try:
+            self._profiler.evict()
+        except Exception as error:
+            self._off = True
+            report_fault("profiler windows", error)
 
     def resume(self) -> None:
         with self._changed:

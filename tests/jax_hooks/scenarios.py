@@ -149,7 +149,9 @@ def interface():
         facts += [copy.deepcopy(function)(X), copy.copy(function)(X)]
     pickled = cloudpickle.dumps(double)
     facts += [cloudpickle.loads(pickled)(X), b"otel_gpu" in pickled]
-    facts += [pickle.loads(pickle.dumps(spread)) is spread, isinstance(double, jax.stages.Wrapped)]
+    facts += [isinstance(double, jax.stages.Wrapped)]
+    if jax.__version_info__ >= (0, 8):  # before, JAX itself could not
+        facts += [pickle.loads(pickle.dumps(spread)) is spread]
     facts += [cloudpickle.loads(cloudpickle.dumps(lambda x: jit(abs)(x)))(X)]
     facts += [jax.eval_shape(raised, X, 2).shape, double.trace(X).out_info.shape]
     # Source locations are compiled in, and may be a part of the persistent cache's key.

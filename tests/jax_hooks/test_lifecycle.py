@@ -67,6 +67,7 @@ def test_the_private_apis_are_where_we_look_for_them():
     import numpy as np
 
     from otel_gpu_jax import internals
+    from otel_gpu_jax.compiles import plain_name
 
     array = jax.device_put(np.ones(2, np.float32))
     assert type(array) is internals.array_class()
@@ -81,11 +82,33 @@ def test_the_private_apis_are_where_we_look_for_them():
     assert (at_top_level(), inside) == (True, [False])
     assert internals.executable_name(compiled) == "jit(<lambda>)"
     mapped = jax.pmap(abs).lower(np.ones(1)).compile()
-    assert internals.executable_name(mapped) == f"jit({internals.PMAP_NAME})"
+    assert plain_name(internals.executable_name(mapped)) in internals.PMAP_NAMES
     state = internals.distributed_state()
     assert (state.client, state.process_id, state.num_processes) == (None, 0, 1)
     assert internals.profiler_bindings().TraceMe.is_enabled() is False
     assert internals.user_is_serving() is False
+
+
+WORDINGS = """
+import jax
+
+for message in (
+    "INTERNAL: Buffer Definition Event: Error preparing computation: "
+    "Out of memory allocating 7 bytes.",
+    "INTERNAL: Buffer Definition Event: Error preparing computation: no such device",
+):
+    try:
+        with jax.profiler.TraceAnnotation("range"):
+            raise jax.errors.JaxRuntimeError(message)
+    except RuntimeError:
+        pass
+"""
+
+
+def test_an_oom_is_known_in_the_words_of_older_releases(tmp_path):
+    spans = run_script(WORDINGS, tmp_path, FOUR).telemetry.named("range")
+    ooms = [[details for name, details in span.events if name == "gpu.oom"] for span in spans]
+    assert ooms == [[{"gpu.oom.requested_bytes": 7}], []]
 
 
 CLUSTER = """

@@ -11,6 +11,7 @@ import pytest
 from tests.kineto import traces
 from tests.support.commands import ROOT, otel_gpu, run, run_script, write_script
 from tests.support.recordings import ENTRIES, FOLDER, needs_recordings
+from tests.support.releases import since
 
 TRAIN = """
 import json, os, sys, threading, time, torch
@@ -79,6 +80,7 @@ def test_a_window_changes_no_result_and_the_users_file_reads_back(tmp_path):
     assert outcome.stdout == run([sys.executable, "job.py"], tmp_path).stdout
 
 
+@since("torch", "2.9", "Kineto takes no settings")
 def test_kineto_reads_the_per_thread_buffer_switch(tmp_path):
     """It complains of a bad value only if the setting has reached it."""
     source = """

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.pytorch.scenarios import Job
+from tests.support.releases import since
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +53,7 @@ def test_steps_end_when_the_optimizer_is_compiled_away(job):
     assert steps[1:] == ["step(forward Net, backward, call update)"] * 2
 
 
+@since("torch", "2.8", "nothing announces it")
 def test_the_backward_is_compiled_when_it_first_runs(job):
     assert job["lazy_backward"].outline() == [
         "step(forward Net(compile forward), backward(compile backward), optimizer SGD)",
@@ -59,5 +61,6 @@ def test_the_backward_is_compiled_when_it_first_runs(job):
     ]
 
 
+@since("torch", "2.8", "an export is a compilation")
 def test_tracing_and_exporting_are_not_forward_calls(job):
     assert job["other_compilers"].outline() == ["forward Ranged", "forward Net", "forward Net"]

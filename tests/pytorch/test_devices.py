@@ -3,6 +3,7 @@
 import pytest
 
 from tests.pytorch.scenarios import Job
+from tests.support.releases import since
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -60,6 +61,7 @@ def test_every_vendor_has_the_same_metrics(job, name, expected):
     assert gauges(job[name]) == expected
 
 
+@since("torch", "2.8", "MTIA takes no observer")
 def test_an_oom_on_mtia_claims_no_sizes(job):
     events = [event for span in job["mtia"].telemetry.spans for event in span.events]
     assert ("gpu.oom", {}) in events

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import ROOT, otel_gpu
+from tests.support.releases import since
 
 TORCHRUN = [
     *("torchrun", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"),
@@ -45,6 +46,7 @@ def test_ranks_share_one_trace_for_each_step(telemetry):
     assert (telemetry.orphans(), telemetry.undeclared()) == ([], set())
 
 
+@since("torch", "2.8", "every wait is a span of its own")
 def test_collectives_say_what_they_are(telemetry):
     (block,) = of_rank(telemetry.named("collectives"), 1)
     fields = ("bytes", "group", "group_size", "sequence", "async")
@@ -59,6 +61,7 @@ def test_collectives_say_what_they_are(telemetry):
     ]
 
 
+@since("torch", "2.8", "every wait is a span of its own")
 def test_a_blocking_collective_lasts_until_the_other_rank_has_come(telemetry):
     """Rank 1 comes only once it has seen this one in the journal."""
     spans = telemetry.named("all_reduce")
@@ -66,6 +69,7 @@ def test_a_blocking_collective_lasts_until_the_other_rank_has_come(telemetry):
     assert min(span.end for span in spans) > max(span.start for span in spans)
 
 
+@since("torch", "2.8", "every wait is a span of its own")
 def test_wrappers_keep_the_models_name_and_show_their_collectives(telemetry):
     forwards, backwards = (of_rank(telemetry.of_type(kind), 0) for kind in ("forward", "backward"))
     assert [span.name for span in forwards] == ["forward Net"] * 6

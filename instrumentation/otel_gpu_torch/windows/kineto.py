@@ -135,6 +135,15 @@ class Session:
             if path is not None:
                 result.save(path)
 
+    def evict(self) -> None:
+        """End the trace from another thread than its own, by joining it first.
+
+        Left to the next profiler, that raises in older releases, whose thread has nothing to stop.
+        """
+        with _quiet():
+            _enable(self._config, self._activities, self._scopes)
+        self.stop(None)
+
     def discard(self) -> None:
         """After another profiler took its trace away, stopping with none prepared would crash."""
         self._prepare()

@@ -75,6 +75,10 @@ class TorchProfiler:
             with Tolerating(OSError):
                 os.unlink(path)
 
+    def evict(self) -> None:
+        if self._session is not None:
+            self._session.evict()
+
     def _let_device_finish(self) -> None:
         """Never `synchronize`: a receive on another stream may wait for our own next send."""
         module = vars(torch).get(self._device_type)

@@ -53,7 +53,7 @@ def fullgraph():
 @scenario
 def many_models():
     counter = CompileCounter()
-    for index in range(torch._dynamo.config.recompile_limit + 2):
+    for index in range(torch._dynamo.config.cache_size_limit + 2):
         names = {}
         exec(f"def forward(self, x): return x + {index}", names)
         model = type(f"Model{index}", (nn.Module,), {"forward": names["forward"]})()
@@ -81,7 +81,8 @@ def function():
 
     for rows in (2, 2, 3):
         predict(batch(rows))
-    torch.compile(lambda x: predict(x) * 2, backend=counter, fullgraph=True)(batch())
+    if torch.__version__ >= "2.6":  # before, PyTorch itself fails at this
+        torch.compile(lambda x: predict(x) * 2, backend=counter, fullgraph=True)(batch())
     torch.compile(predict, backend=counter)(batch())
     return compilations(counter), predict.__name__
 

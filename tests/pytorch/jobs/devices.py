@@ -182,7 +182,8 @@ def mtia():
     observers = []
     torch._C._mtia_attachOutOfMemoryObserver = observers.append
     train(*trainee(), batch())
-    observers[0](0, 1, 2, 3)
+    for observer in observers:
+        observer(0, 1, 2, 3)
 
 
 @scenario

@@ -52,8 +52,9 @@ def python_subclasses():
 
 
 def models():
+    from torch.distributed._composable.fsdp import fully_shard  # its only name in 2.5
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+    from torch.distributed.fsdp import FullyShardedDataParallel
 
     torch.manual_seed(0)
     yield torch.nn.parallel.DistributedDataParallel(Net())

@@ -174,8 +174,10 @@ def replicas():
             return nn.parallel.parallel_apply([nn.ReLU(), nn.ReLU()], [x, x], devices=[0, 1])
 
     nn.DataParallel(Net())(batch())
-    torch.accelerator.current_accelerator = lambda: torch.device("cpu")
-    torch.accelerator.current_stream = torch.accelerator.device_index = contextlib.nullcontext
+    torch.cuda.current_stream = torch.cuda.stream = torch.cuda.device = contextlib.nullcontext
+    if hasattr(torch, "accelerator"):  # which newer releases ask instead
+        torch.accelerator.current_accelerator = lambda **_: torch.device("cpu")
+        torch.accelerator.current_stream = torch.accelerator.device_index = contextlib.nullcontext
     Spread()(batch())
 
 
@@ -225,7 +227,7 @@ def ranges():
 
     model, optimizer = trainee()
     output = model(batch())
-    with record_function("loss"):
+    with record_function("autotuning (dynamo_timed)"), record_function("loss"):
         descend(1)
     output.sum().backward()
     optimizer.step()
