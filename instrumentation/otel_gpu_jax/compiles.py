@@ -18,6 +18,7 @@ from otel_gpu.job.scope import NOT_MEASURED, Scope
 from otel_gpu.job.track import Track
 from otel_gpu.journal.format import Record
 from otel_gpu.kinds import SpanType
+from otel_gpu_jax import internals
 from otel_gpu_jax.gate import Gate
 from otel_gpu_jax.signatures import History
 
@@ -90,9 +91,10 @@ class Compiles:
                 gate.fail(error)
 
         def remove() -> None:
-            # Older versions cannot, and the user may have cleared all listeners.
+            # The oldest versions cannot, and the user may have cleared all listeners.
             with contextlib.suppress(AttributeError, AssertionError, ValueError):
-                getattr(jax.monitoring, f"unregister_{kind}_listener")(listener)
+                public = getattr(jax.monitoring, f"unregister_{kind}_listener", None)
+                (public or internals.former_unregister(kind))(listener)
 
         secs = "_secs" if kind == "event_duration" else ""
         getattr(jax.monitoring, f"register_{kind}{secs}_listener")(listener)

@@ -35,6 +35,11 @@ def running_backend() -> Callable[[], Any]:
     return lambda: bridge["_default_backend"]
 
 
+def former_unregister(kind: str) -> Any:
+    """What took a listener off `jax.monitoring` before 0.8."""
+    return _find("monitoring", f"_unregister_{kind}_listener_by_callback")
+
+
 def array_class() -> Any:
     """The class of concrete arrays."""
     return _find("array", "ArrayImpl")

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.commands import run_script
 from tests.support.recordings import FOLDER, each_recording
+from tests.support.releases import since
 
 OPERATORS = {"OTEL_GPU_OPERATORS": "1", "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 
@@ -65,6 +66,7 @@ def live(tmp_path_factory):
     return run_script(LIVE, tmp_path_factory.mktemp("live"), OPERATORS)
 
 
+@since("jax", "0.8", "pmap's programs are not named after the call")
 def test_operators_land_under_the_call_that_asked_for_them(live):
     telemetry = live.telemetry
     by_step = collections.defaultdict(list)

@@ -21,7 +21,8 @@ OUTLINES = {
     "wrapper_optimizer": ["step(forward Net, backward, optimizer Lookahead)"] * 2,
     "optimizer_in_backward": ["step(forward Net, backward)"] * 2,
     "evaluation": [UNFED, "forward Net", "forward Net(data start, data)", UNFED],
-    "inference_only": ["forward Net"] * 2 + ["forward Identity"] * 3,
+    "inference_only": ["forward Net"] * 2
+    + [f"forward {name}" for name in ("Identity", "Keyed", "Identity", "Identity")],
     "losses": [UNFED],
     "recomputation": [UNFED] * 2,
     "replicas": ["forward Net", "forward Spread"],
@@ -97,7 +98,7 @@ def test_a_skipped_update_says_so(job):
 
 def test_input_shapes(job):
     forwards = job["inference_only"].telemetry.spans
-    assert values(forwards, "dl.input.shape") == ["3x4", "5x4", "7x4", None, None]
+    assert values(forwards, "dl.input.shape") == ["3x4", "5x4", "7x4", "6x4", None, None]
 
 
 def test_an_error_fails_its_phase_and_its_step(job):

@@ -124,10 +124,15 @@ def evaluation():
 
 @scenario
 def inference_only():
+    class Keyed(nn.Module):
+        def forward(self, **inputs):
+            return inputs
+
     model = Net()
     model(batch(3))
     model(x=batch(5))
     nn.Identity()({"inputs": ["text", batch(7)]})
+    Keyed()(cache_position=torch.arange(4), input_ids=batch(6))
     nn.Identity()("text")
     nn.Identity()(torch.nested.nested_tensor([batch(1), batch(2)]))
 
