@@ -70,7 +70,8 @@ shape_attributes: Final = ShapeAttributes()
 def first_shape(args: tuple[Any, ...], kwargs: dict[str, Any], levels: int = 2) -> str:
     """The attributes for the first plain tensor. A subclass would see us ask for its shape."""
     # Transformers 4 passes the cache's positions ahead of the input.
-    for value in (*args[:_MAX_SEARCHED], kwargs.get("input_ids"), *kwargs.values()):
+    ids: Any = kwargs.get("input_ids")
+    for value in (*args[:_MAX_SEARCHED], ids, *kwargs.values()):
         if type(value) is _Tensor:
             return "" if value.is_nested else shape_attributes[value.shape]
         if levels and isinstance(value, (list, tuple, dict)):
