@@ -81,6 +81,25 @@ def test_a_mapped_copy_comes_before_the_setting(tmp_path, empty_library):
     assert probe(tmp_path, "/absent/libcupti.so", [mapped]) == f"1 {mapped}"
 
 
+@pytest.mark.parametrize(
+    ("mapped", "expected"),
+    [
+        # PyTorch for CUDA 13 preloads the wheels that its release for CUDA 12 left behind.
+        ("libcudart.so.13 libcudart.so.12 libcupti.so.12 libcupti.so.13", "libcupti.so.13"),
+        ("libcupti.so.13 libcupti-a1.so.12.8 libcudart-b2.so.12.8.90", "libcupti-a1.so.12.8"),
+        ("libcudart.so.12 libcupti.so.12 libcupti-a1.so.12 libcupti.so.13", "libcupti.so.12"),
+        ("libcudart.so.13 libcupti.so.12 libcupti.so", "libcupti.so.12"),
+        ("libcupti.so libcupti.so.13", "libcupti.so"),
+    ],
+)
+def test_of_several_mapped_copies_the_runtimes_comes_first(
+    tmp_path, empty_library, mapped, expected
+):
+    fake = cuda.build() / "libcupti.so.13"
+    paths = [place(fake if "cupti" in n else empty_library, tmp_path / n) for n in mapped.split()]
+    assert probe(tmp_path, "", paths) == f"1 {tmp_path / expected}"
+
+
 def test_what_is_wrong_is_named(tmp_path, empty_library):
     assert "/absent/libcupti.so: cannot open" in probe(tmp_path, "/absent/libcupti.so")
     assert "CUPTI 12 or newer is needed" in probe(tmp_path, empty_library)

@@ -32,18 +32,18 @@ typedef struct {
     int major;
 } Clues;
 
+/* Of CUDA, from a library's file name; or 0. */
+static int major_of(const char *name) {
+    const char *version = strstr(name, ".so.1");
+    return version && version[5] >= '2' && version[5] <= '9' ? 10 + version[5] - '0' : 0;
+}
+
 static int note_library(struct dl_phdr_info *library, size_t size, void *data) {
     (void)size;
     Clues *clues = data;
     const char *path = library->dlpi_name, *name = basename(path);
-    /* Wheels rename their copies to libcupti-HASH.so. libcupti_NAME.so is somebody's wrapper. */
-    bool is_cupti = !strncmp(name, "libcupti.", 9) || !strncmp(name, "libcupti-", 9);
-    if (is_cupti && !*clues->cupti) append(clues->cupti, PATH_MAX, path);
-    const char *version = strncmp(name, "libcudart", 9) ? NULL : strstr(name, ".so.1");
-    if (version && !clues->major && version[5] >= '2' && version[5] <= '9') {
-        clues->major = 10 + version[5] - '0';
+    if (!clues->major && !strncmp(name, "libcudart", 9) && (clues->major = major_of(name)))
         snprintf(clues->runtime, PATH_MAX, "%.*s", (int)(name - path), path);
-    }
     const char *site = strstr(path, "-packages/");
     for (size_t index = 0; site && index < COUNT(clues->sites); index++) {
         int length = (int)(site - path) + 9;
@@ -51,6 +51,19 @@ static int note_library(struct dl_phdr_info *library, size_t size, void *data) {
         if (!strncmp(clues->sites[index], path, length)) break;
     }
     return 0;
+}
+
+/* The first copy of the runtime's version, or else the first. There can be two: PyTorch preloads
+ * a wheel that is left over from an older CUDA, ahead of its own. */
+static int note_cupti(struct dl_phdr_info *library, size_t size, void *data) {
+    (void)size;
+    Clues *clues = data;
+    const char *path = library->dlpi_name, *name = basename(path);
+    /* Wheels rename their copies to libcupti-HASH.so. libcupti_NAME.so is somebody's wrapper. */
+    if (strncmp(name, "libcupti.", 9) && strncmp(name, "libcupti-", 9)) return 0;
+    bool matches = major_of(name) == clues->major;
+    if (matches || !*clues->cupti) snprintf(clues->cupti, PATH_MAX, "%s", path);
+    return matches || !clues->major;
 }
 
 static bool lies_in(Clues *clues, const char *root, const char *folder, int major) {
@@ -85,6 +98,7 @@ static void *open_version(Clues *clues, int major) {
 
 static void *open_cupti(Clues *clues, const char *setting) {
     dl_iterate_phdr(note_library, clues);
+    dl_iterate_phdr(note_cupti, clues);
     /* A second copy would collide with one that is mapped. */
     if (*clues->cupti || *setting) {
         append(clues->found, PATH_MAX, *clues->cupti ? clues->cupti : setting);
