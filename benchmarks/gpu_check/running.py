@@ -54,8 +54,7 @@ class Runner:
         paths = (os.path.dirname(python), os.environ.get("PATH"))
         self._environment["PATH"] = os.pathsep.join(filter(None, paths))
         if rehearsal:
-            fake = importlib.import_module("tests.fakes.cuda").environment()
-            self._environment |= fake | {"OTEL_GPU_CUPTI_PATH": fake["FAKE_CUPTI"]}
+            self._environment |= importlib.import_module("tests.fakes.cuda").environment_for_torch()
 
     @contextlib.contextmanager
     def _process(

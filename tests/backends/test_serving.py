@@ -41,7 +41,7 @@ def served(request, tmp_path_factory):
     launcher, loop, workers = SETUPS[request.param]
     folder, script = tmp_path_factory.mktemp("serving"), ROOT / "tests/ecosystem/gpu_server.py"
     command = [*launcher, INSTRUMENT, sys.executable, script, loop, workers]
-    env = cuda.environment() | {
+    env = cuda.environment_for_torch() | {
         "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
         "OTEL_GPU_DETAIL": "full",
         "OTEL_SERVICE_NAME": "server",

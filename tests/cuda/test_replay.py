@@ -69,7 +69,7 @@ def replayed(tmp_path_factory):
     for path, file in plans.items():
         path.write_text(json.dumps(plan(file)))
     command = ["run", "--detail", "full", sys.executable, Path(__file__).with_name("replay.py")]
-    found = otel_gpu([*command, *plans], folder, cuda.environment()).telemetry
+    found = otel_gpu([*command, *plans], folder, cuda.environment_for_torch()).telemetry
     assert not dropped(found)
     return found
 

@@ -101,9 +101,10 @@ def test_a_fault_of_ours_is_one_warning_and_stops_no_later_instrumentor(tmp_path
 
 
 @needs_torch
-def test_an_unchanged_program_needs_nothing_more_and_loader_workers_host_nothing(tmp_path):
-    source = """
-        import os, random, threading, warnings
+@pytest.mark.parametrize("start", ["fork", "forkserver"])  # the second is Python 3.14's default
+def test_an_unchanged_program_needs_nothing_more_and_loader_workers_host_nothing(tmp_path, start):
+    source = f"""
+        import multiprocessing, os, random, threading, warnings
         warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
 
         class Data(torch.utils.data.Dataset):
@@ -115,14 +116,16 @@ def test_an_unchanged_program_needs_nothing_more_and_loader_workers_host_nothing
                 ours = [t for t in threading.enumerate() if t.name.startswith("otel-gpu")]
                 return len(ours), len(os.listdir("journals"))
 
-        assert not [t for t in threading.enumerate() if t.name.startswith("otel-gpu")]
-        random.seed(1)
-        state = random.getstate()
-        train(2)
-        for threads, journals in torch.utils.data.DataLoader(Data(), num_workers=2):
-            assert (threads.item(), journals.item()) == (0, 1)
-        train(1)
-        assert random.getstate() == state
+        if __name__ == "__main__":
+            multiprocessing.set_start_method({start!r})
+            assert not [t for t in threading.enumerate() if t.name.startswith("otel-gpu")]
+            random.seed(1)
+            state = random.getstate()
+            train(2)
+            for threads, journals in torch.utils.data.DataLoader(Data(), num_workers=2):
+                assert (threads.item(), journals.item()) == (0, 1)
+            train(1)
+            assert random.getstate() == state
     """
     outcome = auto(source, tmp_path, {"OTEL_SERVICE_NAME": "trainer"}, TRAIN)
     telemetry = outcome.telemetry

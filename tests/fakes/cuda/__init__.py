@@ -56,9 +56,11 @@ def build(major=13, *flags):
     folder = Path(tempfile.mkdtemp(prefix="fake-cuda-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     write_names(folder, major)
-    for source, name in (("driver.c", "libcuda.so.1"), ("cupti.c", f"libcupti.so.{major}")):
-        link = ("-shared", f"-Wl,-soname,{name}", "-Wl,-Bsymbolic")
-        compile_c(folder / name, HERE / source, *link, *flags, major=major)
+    link = ("-shared", "-Wl,-Bsymbolic", *flags)
+    driver = "libcuda.so.1"
+    compile_c(folder / driver, HERE / "driver.c", f"-Wl,-soname,{driver}", *link, major=major)
+    # No soname, or a CUDA build of PyTorch would take it for the real one, and miss functions.
+    compile_c(folder / f"libcupti.so.{major}", HERE / "cupti.c", *link, major=major)
     return folder
 
 
@@ -86,3 +88,9 @@ def environment(major=13):
         "FAKE_CUPTI": str(folder / f"libcupti.so.{major}"),
         "PYTHONPATH": str(ROOT),
     }
+
+
+def environment_for_torch():
+    """The fake must be mapped before the real CUPTI, which a CUDA build of PyTorch brings."""
+    variables = environment()
+    return variables | {"LD_PRELOAD": variables["FAKE_CUPTI"]}
