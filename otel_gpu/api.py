@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from types import CodeType, TracebackType
 from typing import Any, TypeVar, cast
 
-from otel_gpu.errors import Tolerating, report_fault, warn_once
+from otel_gpu.errors import Guarding, Tolerating, warn_once
 from otel_gpu.job import session
 from otel_gpu.job.context import running_task
 from otel_gpu.job.entries import Entries
@@ -288,10 +288,8 @@ def name_stream(stream: Any, name: str) -> None:
         return
     device = _device_index(getattr(stream, "device_index", getattr(stream, "device_id", None)))
     for capture in running.recorder.captures:
-        try:
+        with Guarding("naming streams"):
             capture.name_stream(handle, device, str(name))
-        except Exception as fault:
-            report_fault("naming streams", fault)
 
 
 def name_device(device: Any, name: str) -> None:

@@ -70,6 +70,22 @@ class Tolerating:
         return isinstance(error, self._kinds) and not is_interruption(error)
 
 
+class Guarding:
+    """Reports a fault in its block, and goes on. A signal handler's error passes unremarked."""
+
+    def __init__(self, part: str) -> None:
+        self._part = part
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if error is None or is_interruption(error):
+            return False
+        report_fault(self._part, error)
+        return True
+
+
 def report_fault(part: str, error: BaseException) -> None:
     """Announce that a part of otel-gpu broke. The caller turns that part off."""
     if os.environ.get(STRICT_VARIABLE) == "1":

@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 
-from otel_gpu.errors import report_fault, warn_once
+from otel_gpu.errors import warn_once
+from otel_gpu.job.aside import Aside
 from otel_gpu.job.patches import Patches
 from otel_gpu.job.recorder import Recorder
 from otel_gpu.job.windows import Windows
@@ -22,35 +23,15 @@ class Turns:
         self._recorder = recorder
         self.windows: Windows | None = None
 
-    def give_way(self) -> Callable[[], None]:
-        """Stop our own profiling. The result starts it again, and may be called repeatedly."""
-        steps = [(capture.pause, capture.resume) for capture in self._recorder.captures]
-        if self.windows is not None:
-            steps.insert(0, (self.windows.suspend, self.windows.resume))
-        ways_back = [back for aside, back in steps if _safely(aside)]
-
-        def take_over() -> None:
-            while ways_back:
-                _safely(ways_back.pop())
-
-        return take_over
-
     def around(self, start: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        take_over = self.give_way()
+        """Stop our own profiling first. Also gives what starts it again, which may be repeated."""
+        aside = Aside(self.windows)
         try:
-            return start(), take_over
+            aside.begin(self._recorder.captures)
+            return start(), aside.end
         except BaseException:
-            take_over()
+            aside.end()
             raise
-
-
-def _safely(action: Callable[[], None]) -> bool:
-    try:
-        action()
-    except Exception as error:
-        report_fault("stepping aside for jax.profiler", error)
-        return False
-    return True
 
 
 def hook_sessions(turns: Turns, patches: Patches) -> None:

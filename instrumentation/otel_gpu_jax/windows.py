@@ -96,14 +96,19 @@ class XlaProfiler:
         return done
 
     def stop(self, records: WindowRecords | None) -> None:
+        if records is None:
+            self._results = {}
+            session, self.session = self.session, None
+            if session is not None:
+                session.stop()
+            return
         try:
             drained = self._drain()
         finally:
             session, self.session = self.session, None
             data = session.stop()
-        if records is not None:
-            planes = jax.profiler.ProfileData.from_serialized_xspace(data).planes
-            write_profile(read_planes(planes), records, drained)
+        planes = jax.profiler.ProfileData.from_serialized_xspace(data).planes
+        write_profile(read_planes(planes), records, drained)
 
 
 def write_profile(profile: Profile, records: WindowRecords, drained: bool) -> None:

@@ -81,12 +81,13 @@ def flush() -> None:
             flushes.prepare(running.recorder)
             if not flushes.ask(running.recorder.config.folder, _LAUNCHER_SECONDS):
                 warn_once("flush", "flush() gave up waiting for the launcher")
-    except OSError as error:
+    except Exception as error:
         if is_interruption(error):
             raise
-        warn_once("flush", f"flush() could not reach the launcher ({error})")
-    except Exception as error:
-        report_fault("flushing", error)
+        if isinstance(error, OSError):
+            warn_once("flush", f"flush() could not reach the launcher ({error})")
+        else:
+            report_fault("flushing", error)
 
 
 def enable(name: str, modules: Iterable[str], options: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from otel_gpu.errors import report_fault
+from otel_gpu.errors import Guarding
 from otel_gpu.job.patches import Patches
 
 _PROVIDERS = {
@@ -39,10 +39,8 @@ def precede_shutdowns(patches: Patches, deliver: Callable[[Any], None]) -> None:
 
         @functools.wraps(original)
         def shutdown(provider: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
+            with Guarding("delivering before shutdown"):
                 deliver(provider)
-            except Exception as error:
-                report_fault("delivering before shutdown", error)
             return original(provider, *args, **kwargs)
 
         patches.replace(owner, "shutdown", shutdown)

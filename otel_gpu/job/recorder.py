@@ -157,6 +157,8 @@ class Recorder:
             try:
                 self.next_boundary = self.on_boundary(track, step, calls, steps)
             except Exception as error:
+                if is_interruption(error):
+                    raise
                 self.on_boundary = None
                 report_fault("profiler windows", error)
 
@@ -165,6 +167,8 @@ class Recorder:
             try:
                 self.on_call_end(track)
             except Exception as error:
+                if is_interruption(error):
+                    raise
                 self.on_call_end = None
                 report_fault("profiler windows", error)
 

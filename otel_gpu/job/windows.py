@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from time import monotonic_ns
 from typing import Any, Final, Protocol
 
-from otel_gpu.errors import report_fault, warn_once
+from otel_gpu.errors import Tolerating, is_interruption, report_fault, warn_once
 from otel_gpu.job.patches import Patches
 from otel_gpu.job.recorder import Recorder
 from otel_gpu.job.scope import Scope
@@ -41,19 +41,23 @@ class Profiler(Protocol):
         """
 
     def stop(self, records: WindowRecords | None) -> None:
-        """End, and write what it recorded. With `None`, the user's profiler has cancelled it."""
+        """End, and write what it recorded.
+
+        With `None`, discard it: the user's profiler has cancelled it, or a signal handler has cut
+        `start` or `stop` short, at any point.
+        """
 
     def evict(self) -> None:
-        """Without `any_thread`: free the profiler for this thread. Its own will still `stop`."""
+        """Without `any_thread`: see that it is free for this thread. Its own will still `stop`."""
 
 
 @dataclass
 class _Window:
     track: Track
-    kernels: bool
     step: bool
     began: int
-    cost: int
+    kernels: bool = False
+    cost: int = 0
     units: int = 1
     current: Scope | None = None  # the step under way
     # When each of its steps has seemed to end: once for every optimizer.
@@ -78,14 +82,14 @@ class _Watch:
 
 
 class Windows:
-    """Its owner calls `follow_calls`, then `suspend` and `resume` around the user's profiler."""
+    """Its owner calls `follow_calls`, then uses an `Aside` around the user's profiler."""
 
     def __init__(self, recorder: Recorder, patches: Patches, profiler: Profiler) -> None:
         self._recorder, self._profiler = recorder, profiler
         self._start_afresh()
         self._local = threading.local()
         self._off = False
-        self._suspended = 0
+        self._suspended: set[object] = set()
         # Registered after the session's own, so it runs before the journal is closed.
         atexit.register(self.close)
         patches.on_undo(self._retire)
@@ -93,7 +97,9 @@ class Windows:
         os.register_at_fork(before=self.close, after_in_child=self._after_fork)
 
     def _start_afresh(self) -> None:
-        self._changed = threading.Condition(threading.RLock())
+        # Never taken through the condition, in whose Python a signal handler could leave it held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._schedule = Schedule()
         self._window: _Window | None = None
         self._buffer: tuple[Writer, Buffer] | None = None
@@ -121,27 +127,33 @@ class Windows:
         """A step, or else an outermost inference call, is about to begin. See `OnBoundary`."""
         if missed_calls or missed_steps:
             self._schedule.missed(missed_calls, missed_steps)
-        if not self._changed.acquire(blocking=False):
-            return 0  # another thread is opening or closing one
+        taken: list[bool] = []
         try:
-            window, now = self._window, monotonic_ns()
-            due = self._schedule.passes(now, step, window is not None)
-            if window is None:
-                if due and not self._off and not self._suspended:
-                    self._open(track, step)
-            elif window.track is track and step and window.step and window.units < _STEPS:
-                window.units += 1
-                window.endings.append(set())
-                window.current = None
-                if self._must_end(window):
-                    self.close()
-            elif window.track is track or self._must_end(window):
-                self.close()
-            if self._window is not None:
-                return 0
-            return OPEN if self._off else self._schedule.due
+            # Unlike after a plain call, no signal handler can run before the answer is stored.
+            taken += map(self._lock.acquire, [False])
+            # If it is not ours, another thread is opening or closing one.
+            return self._advance(track, step) if taken[0] else 0
         finally:
-            self._changed.release()
+            if True in taken:
+                self._lock.release()
+
+    def _advance(self, track: Track, step: bool) -> int:
+        window = self._window
+        due = self._schedule.passes(monotonic_ns(), step, window is not None)
+        if window is None:
+            if due and not self._off and not self._suspended:
+                self._open(track, step)
+        elif window.track is track and step and window.step and window.units < _STEPS:
+            window.units += 1
+            window.endings.append(set())
+            window.current = None
+            if self._must_end(window):
+                self.close()
+        elif window.track is track or self._must_end(window):
+            self.close()
+        if self._window is not None:
+            return 0
+        return OPEN if self._off else self._schedule.due
 
     def call_ended(self, track: Track) -> None:
         """An outermost call has returned. Closing now keeps the pause out of the next step."""
@@ -159,30 +171,29 @@ class Windows:
     def _must_end(self, window: _Window) -> bool:
         return bool(self._suspended) or monotonic_ns() - window.began > _LONGEST_NS
 
-    def suspend(self) -> None:
-        """Close any window, and open none until `resume`. Calls nest, on any thread."""
-        with self._changed:
-            self._suspended += 1
+    def suspend(self, holder: object) -> None:
+        """Close any window, and open none until each holder has resumed, on any thread."""
+        with self._lock:
+            self._suspended.add(holder)
             self.close()
             window = self._window
             if window is not None and not window.cancelled:
                 self._changed.wait_for(lambda: self._window is None, _PATIENCE_SECONDS)
                 if self._window is window:
-                    window.cancelled = True
-                    self._evict()
+                    self._evict(window)
 
-    def _evict(self) -> None:
+    def _evict(self, window: _Window) -> None:
         try:
             self._profiler.evict()
         except Exception as error:
-            self._off = True
-            report_fault("profiler windows", error)
+            self._fail(error)
+        window.cancelled = True
 
-    def resume(self) -> None:
-        with self._changed:
-            self._suspended -= 1
-            if self._window is not None and self._window.cancelled:
-                self.close()
+    def resume(self, holder: object) -> None:
+        """Also undoes a `suspend` that was interrupted, however far it got."""
+        self._suspended.discard(holder)
+        if (window := self._window) is not None and window.cancelled:
+            self.close()
 
     def _mark(self, writer: Writer, state: int, time: int) -> None:
         tag = Record.CAPTURE | state << 8 | writer.strings[SOURCE]
@@ -195,56 +206,57 @@ class Windows:
         return self._buffer[1]
 
     def _open(self, track: Track, step: bool) -> None:
-        recorder, asked = self._recorder, monotonic_ns()
+        window = _Window(track, step, began=monotonic_ns())
         try:
-            choice = recorder.config.kernels
-            provided = any(capture.provides_kernels() for capture in recorder.captures)
-            wanted = choice in ("auto", "profiler") and not provided
-            kernels = None if recorder.window_open else self._profiler.start(wanted)
-        except Exception as error:
-            self._off = True
-            report_fault("profiler windows", error)
-            return
-        began = monotonic_ns()
+            self._begin(window)
+        except BaseException as error:
+            self._fail(error, window)
+
+    def _begin(self, window: _Window) -> None:
+        recorder = self._recorder
+        provided = any(capture.provides_kernels() for capture in recorder.captures)
+        wanted = recorder.config.kernels in ("auto", "profiler") and not provided
+        kernels = None if recorder.window_open else self._profiler.start(wanted)
+        now = monotonic_ns()
         if kernels is None:
-            self._schedule.postpone(began)
+            self._schedule.postpone(now)
             return
         self._schedule.opened()
-        self._window = _Window(track, kernels, step, began, began - asked)
-        recorder.window_open = True
+        window.kernels, window.cost, window.began = kernels, now - window.began, now
+        self._window, recorder.window_open = window, True
         if not hasattr(self._local, "watch"):
             self._local.watch = _Watch(self)
         if kernels:
-            self._mark(track.writer, CaptureState.SAMPLING, began)
+            self._mark(window.track.writer, CaptureState.SAMPLING, now)
 
     def close(self) -> None:
         """Close the open window, if this thread can."""
         if self._window is None:
             return
-        with self._changed:
+        with self._lock:
             window = self._window
             if window is None or (window.cancelled and self._suspended):
                 return
             own = window.track.thread == threading.get_ident() & 0xFFFFFFFF
             if not own and not self._profiler.any_thread:
                 return
-            self._window, self._recorder.window_open = None, False
             try:
-                self._finish(window)
-            except Exception as error:
-                self._off = True
-                report_fault("profiler windows", error)
-            finally:
-                self._changed.notify_all()
+                self._finish(window, keep=not window.cancelled)
+            except BaseException as error:
+                self._fail(error, window)
 
-    def _finish(self, window: _Window) -> None:
+    def _finish(self, window: _Window, keep: bool) -> None:
+        """May be repeated, without `keep`."""
+        if self._window is window:
+            self._window, self._recorder.window_open = None, False
+        self._changed.notify_all()
         writer, ended = window.track.writer, monotonic_ns()
         records = WindowRecords(
             self._recorder, self._own_buffer(writer), writer.strings, window.began
         )
         covered = window.began
         try:
-            self._profiler.stop(None if window.cancelled else records)
+            self._profiler.stop(records if keep else None)
             # A profiler that could not attach to the device reports nothing, and no error.
             if records.count:
                 covered = ended
@@ -252,6 +264,7 @@ class Windows:
             if window.kernels:
                 self._mark(writer, CaptureState.OFF, covered)
                 self._mark(writer, CaptureState.FLUSHED, ended)
+                window.kernels = False
         now, schedule = monotonic_ns(), self._schedule
         slowdown = max(0, ended - window.began - window.units * schedule.pace)
         schedule.closed(
@@ -261,3 +274,17 @@ class Windows:
         )
         if schedule.exhausted:
             warn_once("windows", "no more profiler windows: the profiler keeps memory after each")
+
+    def _fail(self, error: BaseException, window: _Window | None = None) -> None:
+        """A fault turns windows off. An error from the job's signal handler costs only `window`."""
+        try:
+            if not is_interruption(error):
+                self._off = True
+                report_fault("profiler windows", error)
+                return
+            if window is not None:
+                with Tolerating(Exception):  # nothing of ours may take the place of the job's error
+                    self._finish(window, keep=False)
+            raise error
+        finally:
+            del error  # see `Recorder.let_through`

@@ -58,10 +58,11 @@ class FakeKineto:
 
     def _save(self, path):
         events = list(self._labels)
-        for event in self._events:
+        for event in self._events if self._played else ():
             moved = event | {"ts": str(Decimal(event["ts"]) - self._first)}
             if event.get("cat") in _HOST or event["ph"] == "s":
                 moved["tid"] = self._thread
             events.append(moved)
         trace = {"traceEvents": events, "baseTimeNanoseconds": self._played}
         Path(path).write_text(json.dumps(trace))
+        self._played = 0

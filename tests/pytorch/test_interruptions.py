@@ -45,3 +45,24 @@ def test_an_interrupted_failure_keeps_the_jobs_own_error(job):
     ran = job["while_failing"]
     assert ran.result == "Awkward"
     assert ran.outline()[1:] == ["step(forward Net, backward, optimizer SGD)"] * 3
+
+
+@pytest.fixture(scope="module")
+def windows(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("windows")
+    return Job("interrupted_windows", folder, env={"_OTEL_GPU_STRICT": "0"})
+
+
+@pytest.mark.parametrize(
+    ("name", "least"), [("timeouts", 100), ("ctrl_c", 100), ("making_way", 100), ("evicting", 10)]
+)
+def test_an_interrupted_window_stops_its_profiler_and_the_next_is_whole(windows, name, least):
+    ran = windows[name]
+    places, troubles = ran.result
+    assert places > least
+    assert not troubles
+    assert "otel-gpu" not in ran.stderr
+    counts = {1: [], 2: []}
+    for step in ran.telemetry.of_type("step"):
+        counts.get(step["dl.iteration"], []).append(step.attributes.get("gpu.kernel.count"))
+    assert counts == {1: [None] * places, 2: [1] * places}

@@ -15,13 +15,13 @@ def time_out(number, frame):
     raise TimeoutError
 
 
-def _signal_at(count, place):
+def _signal_at(count, place, within):
     """At the `count`th place in our code where Python could run a handler."""
     places = itertools.count()
 
     def watch(frame, event, _):
         code = frame.f_code
-        ours = frame.f_globals.get("__name__", "").startswith("otel_gpu")
+        ours = frame.f_globals.get("__name__", "").startswith(within)
         if ours and event in ("call", "c_return") and next(places) == count:
             place.append(f"{event} {code.co_name}")
             signal.raise_signal(signal.SIGUSR1)
@@ -29,13 +29,13 @@ def _signal_at(count, place):
     sys.setprofile(watch)
 
 
-def interrupt_at(count, handler, expected, work):
+def interrupt_at(count, handler, expected, work, within="otel_gpu"):
     """The place, and whether the caught error is still alive. `None` past the last place."""
     signal.signal(signal.SIGUSR1, handler)
     gc.disable()  # as many trainers do
     place = []
     try:
-        _signal_at(count, place)
+        _signal_at(count, place, within)
         work()
     except expected as error:
         error.belongings = _Belongings()
@@ -48,6 +48,6 @@ def interrupt_at(count, handler, expected, work):
     return place[0], belongings() is not None
 
 
-def interrupt_everywhere(handler, expected, work):
-    outcomes = (interrupt_at(count, handler, expected, work) for count in itertools.count())
+def interrupt_everywhere(*arguments):
+    outcomes = (interrupt_at(count, *arguments) for count in itertools.count())
     return itertools.takewhile(bool, outcomes)

@@ -15,7 +15,7 @@ from typing import Any, Final, NamedTuple
 
 import torch
 
-from otel_gpu.errors import Tolerating
+from otel_gpu.errors import Tolerating, is_interruption
 
 # Taken before `sharing` wraps them, so that our own windows don't pass for the user's.
 _bindings: Final = torch._C._autograd
@@ -111,6 +111,8 @@ class Session:
             with contextlib.suppress(TypeError):
                 options = _types._ExperimentalConfig(custom_profiler_config=_PER_THREAD_BUFFERS)
         self._config = _types.ProfilerConfig(state, False, False, False, False, False, options)
+        # Set ahead of each call into C++, since a signal handler runs as that returns.
+        self._under_way = self._evicted = False
         self._activities = {_types.ProfilerActivity.CPU, device} - {None}
         # Never the user's ranges: one that outlived its window would end in freed memory. An
         # empty set means all, so without operators we ask for a kind that only mobile builds have.
@@ -121,16 +123,23 @@ class Session:
 
     def _prepare(self) -> None:
         with _quiet():
+            self._under_way = True
             _prepare(self._config, self._activities)
 
-    def start(self) -> None:
-        self._prepare()
+    def _enable(self) -> None:
         with _quiet():
             _enable(self._config, self._activities, self._scopes)
 
+    def start(self) -> None:
+        self._prepare()
+        self._enable()
+
     def stop(self, path: str | None) -> None:
         """Save the trace, if there is a path for it."""
+        if self._evicted:
+            self._prepare()  # its trace is gone, and stopping with none prepared would crash
         with _quiet():
+            self._under_way = False
             result = _disable()
             if path is not None:
                 result.save(path)
@@ -140,11 +149,22 @@ class Session:
 
         Left to the next profiler, that raises in older releases, whose thread has nothing to stop.
         """
+        if self._evicted:
+            return
         with _quiet():
-            _enable(self._config, self._activities, self._scopes)
-        self.stop(None)
+            try:
+                self._evicted = True
+                _enable(self._config, self._activities, self._scopes)
+            except BaseException as error:
+                if is_interruption(error):
+                    _disable()
+                raise
+            _disable()
 
     def discard(self) -> None:
-        """After another profiler took its trace away, stopping with none prepared would crash."""
-        self._prepare()
+        """End it, however far starting or stopping has got."""
+        if not self._under_way:
+            return
+        if not _bindings._profiler_enabled():
+            self._enable()  # a trace that is only prepared cannot be stopped
         self.stop(None)

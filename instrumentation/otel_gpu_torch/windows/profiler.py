@@ -55,12 +55,15 @@ class TorchProfiler:
         return device is not None
 
     def stop(self, records: WindowRecords | None) -> None:
-        session, self._session = self._session, None
-        if session is None:
+        if self._session is None:
             return
         if records is None:
-            session.discard()
-            return
+            self._session.discard()
+        else:
+            self._read(self._session, records)
+        self._session = None
+
+    def _read(self, session: kineto.Session, records: WindowRecords) -> None:
         # Its Chrome trace is the one output that is the same for every vendor and version.
         path = os.path.join(self._config.folder, f"window-{os.getpid()}.trace")
         try:

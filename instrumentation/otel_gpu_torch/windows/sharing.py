@@ -9,8 +9,8 @@ from typing import Any, Final
 
 import torch
 
-from otel_gpu.errors import report_fault, warn_once
-from otel_gpu.job.capture import KernelCapture
+from otel_gpu.errors import warn_once
+from otel_gpu.job.aside import Aside
 from otel_gpu.job.patches import Patches, Wrapper
 from otel_gpu.job.recorder import Recorder
 from otel_gpu.job.windows import Windows
@@ -22,100 +22,69 @@ _PART: Final = "sharing the profiler"
 _CUDA_SAFE_WITH_GRAPHS: Final = 12
 
 
-def _guarded(action: Callable[..., bool | None]) -> Callable[..., bool | None]:
-    def run(*args: Any) -> bool | None:
-        try:
-            return action(*args)
-        except Exception as error:
-            report_fault(_PART, error)
-            return None
-
-    return private.unseen(run)
-
-
-def _entering(enter: Callable[[], bool | None], leave: Callable[[], None]) -> Wrapper:
-    """`enter` says whether it changed anything that `leave` must undo if the call fails."""
-    enter_safely, leave_safely = _guarded(enter), _guarded(leave)
-
-    def wrapper(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        entered = enter_safely()
-        try:
-            return wrapped(*args, **kwargs)
-        except BaseException:
-            if entered:
-                leave_safely()
-            raise
-
-    private.skip_code(wrapper.__code__)
-    return wrapper
-
-
-def _leaving(leave: Callable[[], None]) -> Wrapper:
-    leave_safely = _guarded(leave)
-
-    def wrapper(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        try:
-            return wrapped(*args, **kwargs)
-        finally:
-            leave_safely()
-
-    private.skip_code(wrapper.__code__)
-    return wrapper
-
-
 class _Room:
     """What has stepped aside, for each thread on which the user has a profiler."""
 
     def __init__(self, recorder: Recorder, windows: Windows | None, patches: Patches) -> None:
         self._recorder, self._windows, self._patches = recorder, windows, patches
-        self._paused: dict[int, list[KernelCapture]] = {}
+        self._asides: dict[int, Aside] = {}
 
-    def start(self) -> bool:
+    def entering(self, cupti: bool = True) -> Wrapper:
         """`emit_nvtx` and the legacy profiler need no CUPTI, and the first even feeds ours."""
-        thread = threading.get_ident()
-        if thread in self._paused or not self._patches.active:
-            return False
-        self._paused[thread] = []
-        if self._windows is not None:
-            self._windows.suspend()
-        return True
+        enter, leave = private.unseen(self._enter), private.unseen(self._leave)
 
-    def prepare(self) -> bool:
-        started = self.start()
-        paused = self._paused.get(threading.get_ident())
-        if paused == []:
-            for capture in self._recorder.captures:
-                paused.append(capture)
-                capture.pause()
-        return started
+        def wrapper(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+            thread = threading.get_ident()
+            first = thread not in self._asides
+            try:
+                enter(thread, cupti)
+                return wrapped(*args, **kwargs)
+            except BaseException:
+                if first:
+                    leave(thread)
+                raise
 
-    def stop(self) -> None:
-        # Servers start and stop a profiler from whichever thread takes the request.
-        thread = threading.get_ident()
-        thread = thread if thread in self._paused else next(iter(self._paused), thread)
-        paused = self._paused.pop(thread, None)
-        if paused is not None:
-            if self._windows is not None:
-                self._windows.resume()
-            for capture in paused:
-                capture.resume()
+        private.skip_code(wrapper.__code__)
+        return wrapper
+
+    def leaving(self) -> Wrapper:
+        leave = private.unseen(self._leave)
+
+        def wrapper(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+            # Servers start and stop a profiler from whichever thread takes the request.
+            thread, holders = threading.get_ident(), list(self._asides)
+            try:
+                return wrapped(*args, **kwargs)
+            finally:
+                leave(thread if thread in holders or not holders else holders[0])
+
+        private.skip_code(wrapper.__code__)
+        return wrapper
+
+    def _enter(self, thread: int, cupti: bool) -> None:
+        if self._patches.active:
+            aside = self._asides.setdefault(thread, Aside(self._windows))
+            aside.begin(self._recorder.captures if cupti else ())
+
+    def _leave(self, thread: int) -> None:
+        if (aside := self._asides.pop(thread, None)) is not None:
+            aside.end()
 
 
 def make_room(recorder: Recorder, windows: Windows | None, patches: Patches) -> None:
     room = _Room(recorder, windows, patches)
-    preparing = _entering(room.prepare, room.stop)
     wrappers = {
-        **dict.fromkeys(kineto.PREPARING, preparing),
-        **dict.fromkeys(kineto.STARTING, _entering(room.start, room.stop)),
-        **dict.fromkeys(kineto.STOPPING, _leaving(room.stop)),
+        **dict.fromkeys(kineto.PREPARING, room.entering()),
+        **dict.fromkeys(kineto.STARTING, room.entering(cupti=False)),
+        **dict.fromkeys(kineto.STOPPING, room.leaving()),
     }
     for module in kineto.holders():
         for name in wrappers.keys() & vars(module).keys():
             patches.wrap(module, name, wrappers[name])
     # That class stops its own CUPTI after the functions above, so it holds the room itself.
     outer = _Room(recorder, windows, patches)
-    patches.wrap(kineto.schedulers(), "prepare_trace", _entering(outer.prepare, outer.stop))
-    patches.wrap(kineto.schedulers(), "stop_trace", _leaving(outer.stop))
+    patches.wrap(kineto.schedulers(), "prepare_trace", outer.entering())
+    patches.wrap(kineto.schedulers(), "stop_trace", outer.leaving())
     _make_room_for_collectors(recorder, _Room(recorder, windows, patches), patches)
 
 
@@ -131,9 +100,9 @@ def _make_room_for_collectors(recorder: Recorder, room: _Room, patches: Patches)
     def hook(module: ModuleType) -> None:
         collector = kineto.COLLECTORS[module.__name__]
         owner = getattr(module, collector.name)
-        patches.wrap(owner, "start", _entering(room.prepare, room.stop))
+        patches.wrap(owner, "start", room.entering())
         if collector.gives_back:
-            patches.wrap(owner, "stop", _leaving(room.stop))
+            patches.wrap(owner, "stop", room.leaving())
         else:
             patches.wrap(owner, "start", taken)
 
@@ -145,8 +114,17 @@ def keep_out_of_graphs(windows: Windows, patches: Patches) -> None:
     """Closing a window asks the device whether it is done, which would ruin a capture."""
     release = (torch.version.cuda or "").partition(".")[0]
     for_good = release.isdigit() and int(release) < _CUDA_SAFE_WITH_GRAPHS
-    begin = _guarded(lambda _: windows.suspend())
-    end = _guarded(lambda _: None if for_good else windows.resume())
+    asides: dict[int, Aside] = {}
+
+    @private.unseen
+    def begin(graph: object) -> None:
+        asides.setdefault(id(graph), Aside(windows)).begin()
+
+    @private.unseen
+    def end(graph: object) -> None:
+        if (aside := asides.pop(id(graph), None)) is not None and not for_good:
+            aside.end()
+
     graph_captures.for_each_class(
         patches, _PART, lambda found: graph_captures.watch(patches, found, begin, end)
     )

@@ -1,0 +1,43 @@
+"""Our own profiling, kept out of the way of somebody else's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Final
+
+from otel_gpu.errors import Guarding
+
+if TYPE_CHECKING:
+    from otel_gpu.job.capture import KernelCapture
+    from otel_gpu.job.windows import Windows
+
+_GUARD: Final = Guarding("making way for a profiler or a graph")
+
+
+class Aside:
+    """What has made way for one of them. `end` undoes a `begin`, even an interrupted one."""
+
+    def __init__(self, windows: Windows | None) -> None:
+        self._windows = windows
+        self._paused: list[KernelCapture] = []
+
+    def begin(self, captures: Iterable[KernelCapture] = ()) -> None:
+        """Keep windows shut, and pause those captures. Both methods may be repeated."""
+        if self._windows is not None:
+            with _GUARD:
+                self._windows.suspend(self)
+        for capture in captures:
+            if capture not in self._paused:
+                with _GUARD:
+                    self._paused += [capture]
+                    capture.pause()
+
+    def end(self) -> None:
+        try:
+            if self._windows is not None:
+                with _GUARD:
+                    self._windows.resume(self)
+        finally:
+            while self._paused:
+                with _GUARD:
+                    self._paused.pop().resume()
