@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from otel_gpu.errors import UserError, is_interruption, report_fault, warn_once
+from otel_gpu.errors import Guarding, UserError, is_interruption, report_fault, warn_once
 from otel_gpu.job import imports
 from otel_gpu.journal.format import FOLDER_VARIABLE
 
@@ -127,11 +127,8 @@ def _under_launcher() -> bool:
 @contextlib.contextmanager
 def _guarded(part: str) -> Iterator[None]:
     """An exception would stop the app, or every instrumentor that is loaded after ours."""
-    try:
-        with _lock:
-            yield
-    except Exception as error:
-        report_fault(part, error)
+    with Guarding(part), _lock:
+        yield
 
 
 def _imported(name: str | None, module: object) -> None:
@@ -170,10 +167,11 @@ def _started_host() -> Host | None:
             from otel_gpu.hosting.in_process_host import Host
 
             _host = Host(_providers, _before_shutdown)
-        except (UserError, OSError, ImportError) as error:
-            warn_once(f"hosting {error}", f"nothing is recorded: {error}")
-            if is_interruption(error):
+        except BaseException as error:
+            _refused = not is_interruption(error)
+            if not (_refused and isinstance(error, UserError | OSError | ImportError)):
                 raise
+            warn_once(f"hosting {error}", f"nothing is recorded: {error}")
         else:
             _refused = False
     return _host

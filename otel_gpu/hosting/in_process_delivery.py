@@ -16,6 +16,7 @@ from otel_gpu.errors import warn_once
 from otel_gpu.health.watch import HealthWatch
 from otel_gpu.hosting.in_process_outlet import AppOutlet
 from otel_gpu.hosting.in_process_providers import Providers
+from otel_gpu.hosting.in_process_shelter import sheltered
 from otel_gpu.hosting.launcher_recovery import tidy
 from otel_gpu.hosting.service import Service
 from otel_gpu.job.config import JobConfig
@@ -27,6 +28,8 @@ from otel_gpu.settings import Settings
 
 # Spans take the SDK 100 µs each, and `full` may leave it many. A stalled exporter gets far less.
 _SDK_SECONDS = 30.0
+# For what no deadline cuts short, such as writing the report.
+_CLOSING_SECONDS = 30.0
 
 # A forked child's copies: collecting them would flush the parent's buffers a second time.
 _abandoned: list[Delivery] = []
@@ -75,6 +78,7 @@ class Delivery:
             forked=forked,
             inherited_instance=inherited_instance,
         )
+        tidy(settings)
         self._journal = Journal.create_at(Path(config.folder))
         try:
             config.save()
@@ -85,21 +89,27 @@ class Delivery:
             # Python 3.12 starts no thread once the main one has ended. Stopping needs none.
             if threading.main_thread().is_alive() or sys.version_info[:2] != (3, 12):
                 self._service.start()
-        except Exception:
+        except BaseException:  # or a second try would wait for the journal's lock for ever
             self._journal.remove()
             raise
         if settings.out is not None and providers.exist():
             warn_once("out", "OTEL_GPU_OUT is not used: telemetry goes through the app's SDK")
-        tidy(settings)
 
     def flush(self) -> None:
-        self._service.flush()
+        if not sheltered(self._service.flush, _SDK_SECONDS):
+            warn_once("flush", "flush() gave up waiting for delivery")
 
     def stop(self) -> None:
         outlet = self._outlet
         seconds = _SDK_SECONDS if outlet.providers.exist() else outlet.settings.exit_seconds
-        self._service.stop(time.monotonic() + seconds, {})
-        self._journal.remove()
+        deadline = time.monotonic() + seconds
+
+        def work() -> None:
+            self._service.stop(deadline, {})
+            self._journal.remove()
+
+        if not sheltered(work, seconds + _CLOSING_SECONDS):
+            warn_once("stop", f"gave up waiting for delivery from {self._journal.path}")
 
     def abandon(self) -> None:
         """In a forked child, which has none of the threads and must touch none of the files."""

@@ -15,9 +15,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from otel_gpu.errors import UserError, report_fault, warn_once
+from otel_gpu.errors import UserError, is_interruption, report_fault, warn_once
 from otel_gpu.hosting import in_process_sdk
 from otel_gpu.hosting.in_process_providers import Providers
+from otel_gpu.hosting.in_process_shelter import sheltered
 from otel_gpu.job import session
 from otel_gpu.job.capture import KernelCapture
 from otel_gpu.job.patches import Patches
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from otel_gpu.hosting.in_process_delivery import Delivery
 
 _LOOK_SECONDS = 1.0
+# If starting takes longer, the job goes on, and its records wait in the journal.
+_START_SECONDS = 10.0
 
 
 def _settings() -> Settings:
@@ -130,26 +133,33 @@ class Host:
         return self._delivery is None
 
     def _start(self) -> bool:
-        """Whether this process is to be recorded. If so, delivery is now under way."""
-        with _starting:
-            if self._delivery is None and not self._ended.is_set() and not _loads_data():
-                try:
-                    from otel_gpu.hosting.in_process_delivery import Delivery
+        """Whether this process is to be recorded. If so, delivery is under way, or soon will be."""
+        wanted = self._delivery is None and not self._ended.is_set() and not _loads_data()
+        if wanted and not sheltered(self._deliver, _START_SECONDS):
+            os.makedirs(self._recorder.config.folder, 0o700, exist_ok=True)
+            return True
+        return self._delivery is not None
 
-                    self._delivery = Delivery(
-                        self._settings,
-                        self._recorder.config,
-                        self._providers,
-                        self._forked,
-                        self._parent_instance,
-                    )
-                except Exception as error:
-                    self._ended.set()
-                    if not isinstance(error, UserError | OSError):
-                        report_fault("hosting", error)
-                    else:
-                        warn_once("hosting", f"nothing is recorded: {error}")
-            return self._delivery is not None
+    def _deliver(self) -> None:
+        with _starting:
+            if self._delivery is not None or self._ended.is_set():
+                return
+            try:
+                from otel_gpu.hosting.in_process_delivery import Delivery
+
+                self._delivery = Delivery(
+                    self._settings,
+                    self._recorder.config,
+                    self._providers,
+                    self._forked,
+                    self._parent_instance,
+                )
+            except Exception as error:
+                self._ended.set()
+                if isinstance(error, UserError | OSError) and not is_interruption(error):
+                    warn_once("hosting", f"nothing is recorded: {error}")
+                else:
+                    report_fault("hosting", error)
 
     def flush(self) -> None:
         flushes.prepare(self._recorder)

@@ -61,7 +61,7 @@ class Patches:
         mark = len(self._undo)
         try:
             yield
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             self._roll_back(mark)
             report_fault(part, error)
 
