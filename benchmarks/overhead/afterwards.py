@@ -3,7 +3,8 @@
 That cannot be switched back and forth. So it forks copies of itself, one of which is instrumented
 for a while, and they take turns on one core. Each group gives one figure for each copy.
 
-Any import leaves holes in libc's heap, which slow a step. The placebo shows by how much.
+Any import leaves holes in libc's heap, which slow a step. The placebo shows by how much. One more
+copy imports just what instrumenting does: beyond that one, the cost is what our hooks leave behind.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from typing import Any, Final, NamedTuple
 
@@ -32,8 +33,12 @@ RECORDED_STEPS: Final = 5
 # The interpreter takes dozens of passes to specialise code again once a class has changed.
 _SETTLING_STEPS: Final = 100
 _STEPS_IN_A_TURN: Final = 2
-_COPIES: Final = (*TURNS, "placebo")
-_ORDERS: Final = tuple(itertools.permutations(_COPIES))
+_COPIES: Final = (*TURNS, "placebo", "imported")
+# Since their number is a prime, each copy has each place, and each neighbour, equally often.
+_ORDERS: Final = tuple(
+    tuple(_COPIES[(first + stride * place) % len(_COPIES)] for place in range(len(_COPIES)))
+    for first, stride in itertools.product(range(len(_COPIES)), range(1, len(_COPIES)))
+)
 # Imported once, rather than in each instrumented copy.
 _MODULES: Final = (
     *("otel_gpu.hosting.in_process_host", "otel_gpu.hosting.service", "otel_gpu_torch.hooks"),
@@ -54,7 +59,7 @@ class _Figures(NamedTuple):
 
     seconds: float  # for a step
     calls: int  # in a step
-    modules: int  # that it has imported
+    modules: list[str]  # that it has imported, in order
 
 
 def _use_the_heap(seed: int) -> list[object]:
@@ -67,19 +72,21 @@ def _use_the_heap(seed: int) -> list[object]:
     return kept[::4]
 
 
-def _import(modules: tuple[str, ...]) -> None:
+def _import(modules: Iterable[str]) -> None:
     for module in modules:
         importlib.import_module(module)
 
 
-def _copy(step: Callable[[], None], turn: str, seed: int, parent: Connection) -> None:
+def _copy(
+    step: Callable[[], None], turn: str, imports: Iterable[str], seed: int, parent: Connection
+) -> None:
+    inherited = set(sys.modules)
     # Any GPU job has threads. After a process's first, libc's allocator takes locks for good.
     threading.Thread(target=int).start()
     _kept = _use_the_heap(seed)
     if turn == "on":
         otel_gpu.instrument()
-    elif turn == "placebo":
-        _import(_UNRELATED)
+    _import(imports)
     for _ in range(RECORDED_STEPS):
         step()
     if turn == "on":
@@ -87,7 +94,7 @@ def _copy(step: Callable[[], None], turn: str, seed: int, parent: Connection) ->
     gc.collect()  # touches every object: copies that still shared pages would share caches too
     for _ in range(_SETTLING_STEPS):
         step()
-    parent.send((count_calls(step), len(sys.modules)))
+    parent.send((count_calls(step), [name for name in sys.modules if name not in inherited]))
     while parent.recv():
         step()
         began = time.process_time()
@@ -96,12 +103,14 @@ def _copy(step: Callable[[], None], turn: str, seed: int, parent: Connection) ->
         parent.send((time.process_time() - began) / _STEPS_IN_A_TURN)
 
 
-def _group(step: Callable[[], None], number: int) -> dict[str, _Figures]:
+def _group(step: Callable[[], None], number: int, ours: Iterable[str]) -> dict[str, _Figures]:
+    imports = {"placebo": _UNRELATED, "imported": ours}
     forking = multiprocessing.get_context("fork")
     pipes, copies = {}, []
     for turn in _ORDERS[number % len(_ORDERS)]:
         pipes[turn], theirs = forking.Pipe()
-        arguments = (step, turn, number * len(_COPIES) + _COPIES.index(turn), theirs)
+        seed = number * len(_COPIES) + _COPIES.index(turn)
+        arguments = (step, turn, imports.get(turn, ()), seed, theirs)
         copies.append(forking.Process(target=_copy, args=arguments, daemon=True))
         copies[-1].start()
         theirs.close()
@@ -127,17 +136,19 @@ def measure(training: Training, seconds: float) -> dict[str, Any]:
     _import(_MODULES)
     step = functools.partial(training.step, iter(training.loader))
     step()
+    ours = _group(step, 0, ())["on"].modules  # a rehearsal, whose times are not kept
     groups: list[dict[str, _Figures]] = []
     end = time.monotonic() + seconds
     while time.monotonic() < end or len(groups) < 8:
-        groups.append(_group(step, len(groups)))
+        groups.append(_group(step, len(groups), ours))
     return {
         "times": {turn: [group[turn].seconds for group in groups] for turn in _COPIES},
         "background": 0.0,
-        "steps": RECORDED_STEPS * len(groups),
+        "steps": RECORDED_STEPS * (len(groups) + 1),
         "calls": max(group["on"].calls - group["off"].calls for group in groups),
         "modules": {
-            turn: own.modules - groups[0]["off"].modules for turn, own in groups[0].items()
+            turn: len(own.modules) - len(groups[0]["off"].modules)
+            for turn, own in groups[0].items()
         },
     }
 
