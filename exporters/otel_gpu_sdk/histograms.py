@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from opentelemetry.metrics import Histogram, Meter
 
 from otel_gpu.conventions.registry import Metric
+from otel_gpu.errors import Tolerating
 from otel_gpu.output.metrics import Exemplar
 from otel_gpu.output.spans import Attributes
 from otel_gpu_sdk.readings import Readings
@@ -29,9 +30,16 @@ _MAX_EXEMPLARS = 8
 _VALUES_AT_ONCE = 256
 
 # A child forked while we held one of the SDK's locks would hang when it next collected.
-_recording = threading.Lock()
+_recording = threading.RLock()
+
+
+def _after_fork() -> None:
+    with Tolerating(RuntimeError):  # another thread imported this while the fork was under way
+        _recording.release()
+
+
 os.register_at_fork(
-    before=_recording.acquire, after_in_parent=_recording.release, after_in_child=_recording.release
+    before=_recording.acquire, after_in_parent=_after_fork, after_in_child=_after_fork
 )
 
 

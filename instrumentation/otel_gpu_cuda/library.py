@@ -25,7 +25,7 @@ _WINDOW_MS: Final = 2000
 
 
 def is_built() -> bool:
-    return os.path.exists(PATH)
+    return os.access(PATH, os.F_OK)
 
 
 @functools.cache

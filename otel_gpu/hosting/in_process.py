@@ -161,6 +161,8 @@ def _use(options: dict[str, Any]) -> None:
 def _started_host() -> Host | None:
     global _host, _refused
     disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+    if _host is not None and _host.ending:
+        _end_host()
     if _host is None and not _refused and not disabled:
         _refused = True  # also while it starts, since that imports modules
         try:
@@ -168,6 +170,9 @@ def _started_host() -> Host | None:
 
             _host = Host(_providers, _before_shutdown)
         except BaseException as error:
+            if error.__cause__ is not None and is_interruption(error.__cause__):
+                _refused = False
+                raise error.__cause__ from None  # pydantic wraps what is raised as it reads
             _refused = not is_interruption(error)
             if not (_refused and isinstance(error, UserError | OSError | ImportError)):
                 raise
@@ -179,9 +184,10 @@ def _started_host() -> Host | None:
 
 def _end_host() -> None:
     global _host
-    host, _host = _host, None
-    if host is not None:
-        host.end()
+    if _host is not None:
+        with Guarding("ending delivery"):
+            _host.end()
+        _host = None  # not if that was interrupted
 
 
 def _before_shutdown(provider: Any) -> None:

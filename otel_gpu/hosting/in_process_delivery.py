@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +15,7 @@ from otel_gpu.errors import warn_once
 from otel_gpu.health.watch import HealthWatch
 from otel_gpu.hosting.in_process_outlet import AppOutlet
 from otel_gpu.hosting.in_process_providers import Providers
-from otel_gpu.hosting.in_process_shelter import sheltered
+from otel_gpu.hosting.in_process_shelter import Sheltered, is_exiting
 from otel_gpu.hosting.launcher_recovery import tidy
 from otel_gpu.hosting.service import Service
 from otel_gpu.job.config import JobConfig
@@ -78,6 +77,7 @@ class Delivery:
             forked=forked,
             inherited_instance=inherited_instance,
         )
+        self._stopping: list[Sheltered] = []
         tidy(settings)
         self._journal = Journal.create_at(Path(config.folder))
         try:
@@ -87,7 +87,7 @@ class Delivery:
             health = HealthWatch(settings, outlet.losses, publishes=first)
             self._service = Service(outlet, _destinations(outlet), config, health)
             # Python 3.12 starts no thread once the main one has ended. Stopping needs none.
-            if threading.main_thread().is_alive() or sys.version_info[:2] != (3, 12):
+            if not is_exiting() or sys.version_info[:2] != (3, 12):
                 self._service.start()
         except BaseException:  # or a second try would wait for the journal's lock for ever
             self._journal.remove()
@@ -96,10 +96,11 @@ class Delivery:
             warn_once("out", "OTEL_GPU_OUT is not used: telemetry goes through the app's SDK")
 
     def flush(self) -> None:
-        if not sheltered(self._service.flush, _SDK_SECONDS):
+        if not Sheltered(self._service.flush, _SDK_SECONDS).finish():
             warn_once("flush", "flush() gave up waiting for delivery")
 
-    def stop(self) -> None:
+    def stop(self) -> bool:
+        """Whether all is over. A later call waits for what the first began."""
         outlet = self._outlet
         seconds = _SDK_SECONDS if outlet.providers.exist() else outlet.settings.exit_seconds
         deadline = time.monotonic() + seconds
@@ -108,8 +109,10 @@ class Delivery:
             self._service.stop(deadline, {})
             self._journal.remove()
 
-        if not sheltered(work, seconds + _CLOSING_SECONDS):
+        self._stopping.append(Sheltered(work, seconds + _CLOSING_SECONDS))
+        if not (over := self._stopping[0].finish()):
             warn_once("stop", f"gave up waiting for delivery from {self._journal.path}")
+        return over
 
     def abandon(self) -> None:
         """In a forked child, which has none of the threads and must touch none of the files."""

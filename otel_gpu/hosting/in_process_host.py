@@ -11,14 +11,14 @@ import shutil
 import sys
 import threading
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from otel_gpu.errors import UserError, is_interruption, report_fault, warn_once
+from otel_gpu.errors import Tolerating, UserError, is_interruption, report_fault, warn_once
 from otel_gpu.hosting import in_process_sdk
 from otel_gpu.hosting.in_process_providers import Providers
-from otel_gpu.hosting.in_process_shelter import sheltered
+from otel_gpu.hosting.in_process_shelter import Sheltered, is_exiting
 from otel_gpu.job import session
 from otel_gpu.job.capture import KernelCapture
 from otel_gpu.job.patches import Patches
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 _LOOK_SECONDS = 1.0
 # If starting takes longer, the job goes on, and its records wait in the journal.
 _START_SECONDS = 10.0
+# How long exit and fork wait for a start. One that needs a lock of theirs would never end.
+_PATIENCE_SECONDS = 30.0
 
 
 def _settings() -> Settings:
@@ -64,7 +66,8 @@ class Host:
         self._forked = False
         self._parent_instance: object = None
         self._instance_at_fork: object = None
-        self._looking = False
+        self._looking = self._beginning = False
+        self.ending = False  # `end` has been called, and may have been interrupted
         self._ended = threading.Event()
         self._patches = Patches()
         # Before the session's own, so that it runs after the last step has been ended.
@@ -121,7 +124,7 @@ class Host:
                 _thread.start_new_thread(look, ())
 
     def _notice_captured(self) -> bool:
-        written = self._delivery is None and os.path.isdir(self._recorder.config.folder)
+        written = self._delivery is None and os.access(self._recorder.config.folder, os.F_OK)
         if written:
             self._start()
         return written
@@ -135,16 +138,17 @@ class Host:
     def _start(self) -> bool:
         """Whether this process is to be recorded. If so, delivery is under way, or soon will be."""
         wanted = self._delivery is None and not self._ended.is_set() and not _loads_data()
-        if wanted and not sheltered(self._deliver, _START_SECONDS):
+        if wanted and (self._beginning or not Sheltered(self._begin, _START_SECONDS).finish()):
             os.makedirs(self._recorder.config.folder, 0o700, exist_ok=True)
             return True
         return self._delivery is not None
 
-    def _deliver(self) -> None:
-        with _starting:
-            if self._delivery is not None or self._ended.is_set():
+    def _begin(self) -> None:
+        with _between_starts() as alone:
+            if not alone or self._delivery is not None or self._ended.is_set():
                 return
             try:
+                self._beginning = True  # green threads share the lock
                 from otel_gpu.hosting.in_process_delivery import Delivery
 
                 self._delivery = Delivery(
@@ -160,21 +164,31 @@ class Host:
                     warn_once("hosting", f"nothing is recorded: {error}")
                 else:
                     report_fault("hosting", error)
+            finally:
+                self._beginning = False
 
     def flush(self) -> None:
+        if self.ending and self._ended.is_set():
+            self._finish()
+            return
         flushes.prepare(self._recorder)
         self._notice_captured()
+        if self._beginning:
+            with _between_starts():
+                pass
         if (delivery := self._delivery) is not None:
             delivery.flush()
 
     def end(self) -> None:
-        atexit.unregister(self._at_exit)
-        try:
+        """If it is interrupted, the next call goes on with it. A flush, or exit, delivers too."""
+        self.ending = True
+        self._enabled.clear()
+        self._captures.clear()  # the session stops them
+        if session.current() is self._session:
             session.stop()
-            self._captures.clear()  # the session has stopped them
-            self._finish()
-        finally:
-            self._patches.undo()
+        self._finish()
+        self._patches.undo()
+        atexit.unregister(self._at_exit)
 
     def _at_exit(self) -> None:
         """The hooks stay in: other threads may still be running through them."""
@@ -188,12 +202,12 @@ class Host:
 
     def _finish(self) -> None:
         self._notice_captured()
-        with _starting:
+        with _between_starts() as settled:
             self._ended.set()
-            delivery, self._delivery = self._delivery, None
-        if delivery is not None:
-            delivery.stop()
-        else:  # a capture may have written in a process that is not to be recorded
+        if (delivery := self._delivery) is not None:
+            if delivery.stop():
+                self._delivery = None
+        elif settled:  # a capture may have written in a process that is not to be recorded
             shutil.rmtree(self._recorder.config.folder, ignore_errors=True)
 
     def _end_with_workers(self, util: ModuleType) -> None:
@@ -209,8 +223,7 @@ class Host:
 
     def before_shutdown(self, provider: Any) -> None:
         if self._providers.include(provider):
-            exiting = not threading.main_thread().is_alive()
-            (self._at_exit if exiting else self.flush)()
+            (self._at_exit if is_exiting() else self.flush)()
             self._providers.shut_down.append(provider)
 
     def before_fork(self) -> None:
@@ -223,7 +236,7 @@ class Host:
         ended, self._ended = self._ended.is_set(), threading.Event()
         if ended:
             self._ended.set()
-        self._delivery, self._forked = None, True
+        self._delivery, self._forked, self._beginning = None, True, False
         self._parent_instance = self._instance_at_fork
         path = folder.choose_path(self._settings.journal_dir)
         self._recorder.config = dataclasses.replace(self._recorder.config, folder=str(path))
@@ -236,13 +249,28 @@ class Host:
 _starting = threading.RLock()
 
 
+def _lock() -> bool:
+    if not (held := _starting.acquire(timeout=_PATIENCE_SECONDS)):
+        warn_once("starting", "gave up waiting for delivery to start; the journal is kept")
+    return held
+
+
+def _unlock() -> None:
+    with Tolerating(RuntimeError):  # the wait for it ran out, or was interrupted
+        _starting.release()
+
+
+@contextlib.contextmanager
+def _between_starts() -> Iterator[bool]:
+    try:
+        yield _lock()
+    finally:
+        _unlock()
+
+
 def _unlock_in_child() -> None:
     global _starting
     _starting = threading.RLock()
 
 
-os.register_at_fork(
-    before=lambda: _starting.acquire(),
-    after_in_parent=lambda: _starting.release(),
-    after_in_child=_unlock_in_child,
-)
+os.register_at_fork(before=_lock, after_in_parent=_unlock, after_in_child=_unlock_in_child)

@@ -6,8 +6,8 @@ it half-way through a change, or pass for a failure of ours and never reach the 
 
 from __future__ import annotations
 
+import _imp
 import _thread
-import atexit
 import os
 import threading
 import time
@@ -17,54 +17,68 @@ from types import BuiltinFunctionType
 from otel_gpu.errors import Tolerating
 
 
-def _is_worth_a_thread() -> bool:
-    """A green thread would share the main one's signals, and at exit there is no job to protect."""
-    main = threading.main_thread()
+def is_exiting() -> bool:
+    """Whether the main thread has ended.
+
+    Asking it is the last resort: before Python 3.13, a handler that raises in `is_alive` marks the
+    thread as ended, and Python then exits without waiting for the job's other threads.
+    """
+    exiting: bool | None = getattr(threading, "_SHUTTING_DOWN", None)
+    return not threading.main_thread().is_alive() if exiting is None else exiting
+
+
+def _holds_import_lock() -> bool:
+    """Python says only whether somebody does. After our own turn at it, that can only be us."""
+    if _imp.lock_held():
+        try:
+            _imp.acquire_lock()
+        finally:
+            _imp.release_lock()
+    return _imp.lock_held()
+
+
+def _start_thread(function: Callable[[], None]) -> bool:
+    """A green one would share this thread's signals, and none could import past a held lock."""
     real = isinstance(_thread.start_new_thread, BuiltinFunctionType)
-    return real and main.ident == threading.get_ident() and main.is_alive()
+    main = threading.main_thread().ident == threading.get_ident()
+    if real and main and not is_exiting() and not _holds_import_lock():
+        with Tolerating(RuntimeError):  # out of threads
+            _thread.start_new_thread(function, ())
+            return True
+    return False
 
 
-class _Task:
+class Sheltered:
+    """Work that is done once, on another thread where that helps.
+
+    The wait for it is limited, since it may need a lock that the waiting thread holds.
+    """
+
     def __init__(self, work: Callable[[], object], seconds: float) -> None:
         self._work, self._pid = work, os.getpid()
         self._deadline = time.monotonic() + seconds
-        self._running = _thread.allocate_lock()
+        self._begun, self._running = _thread.allocate_lock(), _thread.allocate_lock()
         self._running.acquire()
-        self.done = False
-        self.errors: list[BaseException] = []
+        self._done = False
+        self._errors: list[BaseException] = []
 
-    def run(self) -> None:
-        try:
-            self._work()
-        except BaseException as error:
-            self.errors.append(error)
-        finally:
-            self.done = True
+    def _run(self) -> None:
+        if self._begun.acquire(blocking=False):
+            try:
+                self._work()
+            except BaseException as error:
+                self._errors.append(error)
+            finally:
+                self._done = True
+                self._running.release()
+
+    def finish(self) -> bool:
+        """Whether it was done in time. If not, or if this is interrupted, it goes on: ask again."""
+        if not self._begun.locked() and not _start_thread(self._run):
+            self._run()
+        waiting = not self._done and self._pid == os.getpid()
+        if waiting and self._running.acquire(timeout=max(0, self._deadline - time.monotonic())):
             self._running.release()
-
-    def wait(self) -> None:
-        if not self.done and self._pid == os.getpid():
-            self._running.acquire(timeout=max(0, self._deadline - time.monotonic()))
-
-
-def sheltered(work: Callable[[], object], seconds: float) -> bool:
-    """Do the work on another thread, and say whether it was done in time.
-
-    If the wait is interrupted or runs out, the work goes on. It has to be able to run out: the
-    work may need a lock that the caller holds, such as that of a module being imported.
-    """
-    task, started = _Task(work, seconds), False
-    try:
-        with Tolerating(RuntimeError):  # out of threads
-            started = _is_worth_a_thread() and bool(_thread.start_new_thread(task.run, ()))
-        if started:
-            task.wait()
-    except BaseException:
-        if started:
-            atexit.register(task.wait)
-        raise
-    if not started:
-        task.run()
-    if task.errors:
-        raise task.errors.pop()
-    return task.done
+        if self._errors:
+            raise self._errors.pop()
+        return self._done

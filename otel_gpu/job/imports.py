@@ -34,8 +34,14 @@ class _Loader:
         if module.__spec__ is not None:
             module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        for hook in _hooks.pop(name, ()):
-            hook(sys.modules.get(name, module))
+        hooks = _hooks.pop(name, [])
+        try:
+            while hooks:
+                hooks[0](sys.modules.get(name, module))
+                del hooks[0]
+        finally:
+            for hook in hooks:  # interrupted: the import fails, and the job may repeat it
+                _wait_for(name, hook)
 
 
 class _Finder:
@@ -68,9 +74,13 @@ _finder = _Finder()
 def when_imported(name: str, hook: Hook) -> None:
     """Call `hook` with the module: now if it is loaded, else when it is. It must not raise."""
     module = sys.modules.get(name)
-    if module is not None:
+    if module is None:
+        _wait_for(name, hook)
+    else:
         hook(module)
-        return
+
+
+def _wait_for(name: str, hook: Hook) -> None:
     _hooks.setdefault(name, []).append(hook)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from otel_gpu.errors import report_fault
+from otel_gpu.errors import Guarding, report_fault
 from otel_gpu.job import imports
 
 # wrapt's convention: (wrapped, instance, args, kwargs).
@@ -82,6 +82,8 @@ class Patches:
     def _roll_back(self, mark: int) -> None:
         while len(self._undo) > mark:
             try:
-                self._undo.pop()()
-            except Exception as error:
-                report_fault("removing a hook", error)
+                with Guarding("removing a hook"):
+                    self._undo.pop()()
+            except BaseException:
+                self._roll_back(mark)
+                raise

@@ -114,10 +114,10 @@ class Recorder:
     def _new_track(self) -> Track | None:
         try:
             with self._lock:
-                if self.writer is None:
-                    if not self._wanted():
-                        self.enabled = False
-                        return None
+                if self.writer is None and not self._wanted():
+                    self.enabled = False
+                    return None
+                if self.writer is None:  # still: asking may have let another green thread in
                     config = self.config
                     self.writer = Writer(config.folder, self._about(), config.buffer_bytes)
                     if self.on_first_record is not None:

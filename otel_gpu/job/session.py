@@ -10,7 +10,7 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from otel_gpu.errors import is_interruption, report_fault, warn_once
+from otel_gpu.errors import Guarding, is_interruption, warn_once
 from otel_gpu.job import requests
 from otel_gpu.job.config import JobConfig
 from otel_gpu.job.patches import Patches
@@ -50,11 +50,18 @@ class Session:
         target = self.recorder.config.frameworks.get(framework)
         if target is not None and framework not in self._frameworks:
             patches = self._frameworks[framework] = Patches()
-            patches.when_imported(framework, lambda _: resolve(target)(self.recorder, patches))
+            try:
+                patches.when_imported(framework, lambda _: resolve(target)(self.recorder, patches))
+            except BaseException:  # interrupted, and so to be tried again
+                self.uninstrument(framework)
+                raise
 
     def uninstrument(self, framework: str) -> None:
-        if framework in self._frameworks:
-            self._frameworks.pop(framework).undo()
+        if (patches := self._frameworks.get(framework)) is not None:
+            try:
+                patches.undo()
+            finally:
+                self._frameworks.pop(framework, None)
 
     def _start_sampler(self) -> None:
         try:
@@ -79,25 +86,23 @@ class Session:
         self._close(uncaught)
 
     def _close(self, error: BaseException | None = None) -> None:
-        try:
+        with Guarding("closing the journal"):
             if self._sampler is not None:
                 self._sampler.stop()
             self.recorder.close(error)
             for capture in self.recorder.captures:
                 capture.flush()  # a forked worker ends without running the library's own handlers
-        except Exception as fault:
-            report_fault("closing the journal", fault)
 
     def _end(self) -> None:
         for framework in list(self._frameworks):
             self.uninstrument(framework)
         self._own.undo()
-        atexit.unregister(self._at_exit)
         for capture in self.recorder.captures:
-            with self._own.attempt("stopping kernel capture"):
+            with Guarding("stopping kernel capture"):
                 capture.stop()
         self.recorder.captures.clear()
         self._close()
+        atexit.unregister(self._at_exit)
 
     def _after_fork(self) -> None:
         self._sampler = None
@@ -128,9 +133,10 @@ def current() -> Session | None:
 def stop() -> None:
     """Take every hook out and close the journal."""
     global _current
-    session, _current = _current, None
-    if session is not None:
-        session._end()
+    if _current is not None:
+        with Guarding("ending the recording"):
+            _current._end()
+        _current = None  # not if that was interrupted: the next call goes on with it
 
 
 def _after_fork() -> None:

@@ -20,7 +20,7 @@ def ask(folder: str, timeout: float) -> bool:
     path = os.path.join(folder, f"{os.getpid()}-{os.urandom(4).hex()}{_SUFFIX}")
     os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
     deadline = time.monotonic() + timeout
-    while os.path.exists(path):
+    while os.access(path, os.F_OK):  # `exists` would swallow a signal handler's `TimeoutError`
         if time.monotonic() > deadline:
             return False
         time.sleep(_LOOK_SECONDS)

@@ -1,5 +1,6 @@
 """Under gevent, the threads that scopes name are not those that launches carry."""
 
+from tests.ecosystem.apps import run_app, step_count
 from tests.fakes import cuda
 from tests.support.commands import run_script
 
@@ -20,3 +21,16 @@ def test_their_kernels_are_unplaced_and_they_claim_no_totals(tmp_path):
     assert [telemetry.parent(span).type for span in telemetry.named("gemm")] == ["group"] * 3
     totals = [span.attributes.get("gpu.kernel.count") for span in telemetry.named("request")]
     assert totals == [None] * 3
+
+
+def test_first_steps_that_meet_are_all_delivered_if_gevent_patched_after_instrument(tmp_path):
+    source = """
+        import faulthandler
+        faulthandler.dump_traceback_later(120, exit=True)
+        otel_gpu.instrument()
+        from gevent import joinall, monkey, spawn
+        monkey.patch_all()
+        set_up()
+        joinall([spawn(steps, 2) for _ in range(3)])
+    """
+    assert step_count(run_app(source, tmp_path).telemetry) == 6

@@ -143,3 +143,60 @@ def test_a_start_that_needs_a_lock_of_the_jobs_holds_nothing_up_and_loses_nothin
     outcome = run_app(source, tmp_path)
     assert step_count(outcome.telemetry) == 3
     assert outcome.stderr == ""
+
+
+def test_a_provider_shut_down_after_an_interrupted_uninstrument_has_everything(tmp_path):
+    source = DELIVERING.format(function="uninstrument").replace("steps(3)", "steps(300)")
+    source = "import os\nos.environ['OTEL_GPU_DETAIL'] = 'full'" + source
+    source += "trace.get_tracer_provider().shutdown()"
+    assert len(run_interrupted(source, "TimeoutError", tmp_path).named("work")) == 300
+
+
+@kinds
+def test_an_uninstrument_interrupted_while_it_removes_hooks_removes_them_all(tmp_path, kind):
+    source = """
+        from otel_gpu.job import session
+        set_up()
+        otel_gpu.instrument()
+        steps(3)
+        session.current()._own.on_undo(lambda: print("removed", file=removed))
+        session.current()._own.on_undo(interrupt)
+        with open("removed", "w") as removed:
+            interrupted(otel_gpu.uninstrument)
+    """
+    assert step_count(run_interrupted(source, kind, tmp_path)) == 3
+    assert (tmp_path / "removed").read_text() == "removed\n"
+
+
+def test_an_import_that_is_interrupted_in_our_hook_is_hooked_when_repeated(tmp_path):
+    (tmp_path / "framework.py").touch()
+    source = """
+        from otel_gpu.job import imports
+        calls = []
+        hook = lambda _: calls.append(1) or calls == [1] and interrupt()
+        imports.when_imported("framework", hook)
+        interrupted(lambda: __import__("framework"))
+        import framework
+        assert calls == [1, 1]
+    """
+    run_interrupted(source, "KeyboardInterrupt", tmp_path)
+
+
+def test_nothing_waits_for_a_thread_while_the_job_holds_the_import_lock(tmp_path):
+    """As in a handler that runs during an import. Nor is the main thread asked if it lives."""
+    source = """
+        import _imp, sys, threading
+        set_up()
+        otel_gpu.instrument()
+        threading.main_thread().is_alive = lambda: print("asked") or True
+        _imp.acquire_lock()
+        steps(3)
+        assert "otel_gpu.hosting.service" in sys.modules
+        _imp.release_lock()
+        otel_gpu.flush()
+        otel_gpu.uninstrument()
+        del threading.main_thread().is_alive
+    """
+    outcome = run_app(source, tmp_path)
+    assert step_count(outcome.telemetry) == 3
+    assert outcome.stdout == outcome.stderr == ""

@@ -53,6 +53,25 @@ except TimeoutError:
 os._exit(0)
 """
 
+FLUSHING = """
+import signal, sys, otel_gpu
+from tests.support.signals import time_out
+
+def watch(frame, event, function):
+    if event == "c_return" and function.__name__ in ("stat", "access"):
+        signal.raise_signal(signal.SIGUSR1)
+
+signal.signal(signal.SIGUSR1, time_out)
+with otel_gpu.step():
+    pass
+otel_gpu.flush()
+try:
+    sys.setprofile(watch)
+    otel_gpu.flush()
+except TimeoutError:
+    print("timed out")
+"""
+
 
 @pytest.mark.parametrize("kind", ["TimeoutError", "RuntimeError"])
 def test_an_interrupted_first_record_reaches_the_job_and_recording_goes_on(tmp_path, kind):
@@ -66,3 +85,7 @@ def test_an_interrupted_first_record_reaches_the_job_and_recording_goes_on(tmp_p
 
 def test_a_timeout_during_a_warning_reaches_the_job(tmp_path):
     assert run_script(STUCK_WARNING, tmp_path, {"PYTHONPATH": str(ROOT)}).stdout == "timed out\n"
+
+
+def test_a_timeout_while_a_flush_waits_for_the_launcher_reaches_the_job(tmp_path):
+    assert run_script(FLUSHING, tmp_path, {"PYTHONPATH": str(ROOT)}).stdout == "timed out\n"

@@ -53,10 +53,14 @@ class _Room:
         def wrapper(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
             # Servers start and stop a profiler from whichever thread takes the request.
             thread, holders = threading.get_ident(), list(self._asides)
+            holder = thread if thread in holders or not holders else holders[0]
             try:
-                return wrapped(*args, **kwargs)
-            finally:
-                leave(thread if thread in holders or not holders else holders[0])
+                result = wrapped(*args, **kwargs)
+                leave(holder)
+            except BaseException:
+                leave(holder)  # again, if it was this that a signal handler cut short
+                raise
+            return result
 
         private.skip_code(wrapper.__code__)
         return wrapper
@@ -67,8 +71,9 @@ class _Room:
             aside.begin(self._recorder.captures if cupti else ())
 
     def _leave(self, thread: int) -> None:
-        if (aside := self._asides.pop(thread, None)) is not None:
+        if (aside := self._asides.get(thread)) is not None:
             aside.end()
+            self._asides.pop(thread, None)
 
 
 def make_room(recorder: Recorder, windows: Windows | None, patches: Patches) -> None:
