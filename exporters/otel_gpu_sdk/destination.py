@@ -180,7 +180,10 @@ class SdkDestination(Destination):
         count, self._unflushed = self._unflushed, 0
         provider = self._providers.traces()
         if hasattr(provider, "force_flush") and provider.force_flush(_FLUSH_MILLISECONDS) is False:
-            warning = "spans may be lost: the app's tracer provider has shut down or timed out"
+            warning = (
+                "spans may be lost: the app's tracer provider has shut down or timed out, "
+                "or one of its processors' force_flush() does not return True"
+            )
             self._lose("not_flushed", count, warning)
 
     def send_metrics(self, resource: Attributes, points: Sequence[Point]) -> None:

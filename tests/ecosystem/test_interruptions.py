@@ -67,6 +67,7 @@ from opentelemetry.sdk.trace import SpanProcessor
 
 class Slow(SpanProcessor):
     armed = True
+    force_flush = lambda *_: True  # older SDKs' default is None, which fails the flush
 
     def on_end(self, span):
         if self.armed and asked.wait():

@@ -27,6 +27,7 @@ class Rig:
         self.recorder = session.current().recorder
         self.recorder.captures.append(self)
         self.pauses, self._due = 0, False
+        interrupt_only_our_part()
         window_schedule.Schedule.passes = lambda *_: self._take()
         window_schedule.Schedule.due = 0
         window_schedule.LEAK_LIMIT = 1 << 60
@@ -74,12 +75,15 @@ class Rig:
 
 
 def profile():
-    """Only its preparation is interrupted: that is where we make way."""
-    users = torch.autograd.profiler.profile(use_kineto=True)
-    users._prepare_trace()
-    sys.setprofile(None)
-    users._start_trace()
-    users.__exit__(None, None, None)
+    with torch.autograd.profiler.profile(use_kineto=True):
+        pass
+
+
+def interrupt_only_our_part():
+    """Once PyTorch has prepared its profiler, an error leaves that stuck, with or without us."""
+    hooked = torch.autograd.profiler._prepare_profiler
+    prepare = hooked.__wrapped__
+    hooked.__wrapped__ = lambda *args, **kwargs: sys.setprofile(None) or prepare(*args, **kwargs)
 
 
 def everywhere(rig, handler, expected, work):
