@@ -77,7 +77,7 @@ class Delivery:
             forked=forked,
             inherited_instance=inherited_instance,
         )
-        self._stopping: list[Sheltered] = []
+        self._stopping: list[Sheltered] = []  # only the first runs, whichever thread added it
         tidy(settings)
         self._journal = Journal.create_at(Path(config.folder))
         try:

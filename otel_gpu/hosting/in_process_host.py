@@ -184,8 +184,7 @@ class Host:
         self.ending = True
         self._enabled.clear()
         self._captures.clear()  # the session stops them
-        if session.current() is self._session:
-            session.stop()
+        session.stop()
         self._finish()
         self._patches.undo()
         atexit.unregister(self._at_exit)

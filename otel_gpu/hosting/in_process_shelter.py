@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import _imp
 import _thread
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -55,7 +54,7 @@ class Sheltered:
     """
 
     def __init__(self, work: Callable[[], object], seconds: float) -> None:
-        self._work, self._pid = work, os.getpid()
+        self._work = work
         self._deadline = time.monotonic() + seconds
         self._begun, self._running = _thread.allocate_lock(), _thread.allocate_lock()
         self._running.acquire()
@@ -76,8 +75,8 @@ class Sheltered:
         """Whether it was done in time. If not, or if this is interrupted, it goes on: ask again."""
         if not self._begun.locked() and not _start_thread(self._run):
             self._run()
-        waiting = not self._done and self._pid == os.getpid()
-        if waiting and self._running.acquire(timeout=max(0, self._deadline - time.monotonic())):
+        left = max(0, self._deadline - time.monotonic())
+        if not self._done and self._running.acquire(timeout=left):
             self._running.release()
         if self._errors:
             raise self._errors.pop()

@@ -29,7 +29,7 @@ class Aside:
         for capture in captures:
             if capture not in self._paused:
                 with _GUARD:
-                    self._paused += [capture]
+                    self._paused += [capture]  # after `append`, a signal handler could run
                     capture.pause()
 
     def end(self) -> None:

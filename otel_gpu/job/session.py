@@ -57,11 +57,8 @@ class Session:
                 raise
 
     def uninstrument(self, framework: str) -> None:
-        if (patches := self._frameworks.get(framework)) is not None:
-            try:
-                patches.undo()
-            finally:
-                self._frameworks.pop(framework, None)
+        if framework in self._frameworks:
+            self._frameworks.pop(framework).undo()
 
     def _start_sampler(self) -> None:
         try:
