@@ -114,6 +114,22 @@ def test_an_interrupted_instrument_can_be_repeated(tmp_path, kind):
     assert step_count(run_interrupted(INSTRUMENTING, kind, tmp_path)) == 3
 
 
+def test_a_timeout_while_settings_are_read_reaches_the_job_as_itself(tmp_path):
+    """pydantic wraps it in an error of its own."""
+    source = """
+        def watch(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "get_field_value":
+                interrupt()
+
+        set_up()
+        sys.setprofile(watch)
+        interrupted(otel_gpu.instrument)
+        otel_gpu.instrument()
+        steps(3)
+    """
+    assert step_count(run_interrupted(source, "TimeoutError", tmp_path)) == 3
+
+
 @kinds
 @pytest.mark.parametrize(("function", "recorded"), [("flush", 6), ("uninstrument", 3)])
 def test_an_interrupted_delivery_loses_nothing(tmp_path, kind, function, recorded):
