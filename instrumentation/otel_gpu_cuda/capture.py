@@ -39,7 +39,7 @@ class CudaCapture:
     def __init__(self, config: JobConfig) -> None:
         self._config = config
         self._usable = library.is_built()
-        self._pauses = 0
+        self._holders: dict[object, None] = {}
         self._injected: dict[str, str] = {}
         if config.in_process:
             # The driver then calls the library when the program initialises CUDA, here or in a
@@ -75,15 +75,20 @@ class CudaCapture:
         status = Status.FAILED if native is None else native.otel_gpu_cuda_status()
         return status in (Status.ATTACHED, Status.ASIDE)
 
-    def pause(self) -> None:
+    def pause(self, holder: object) -> None:
+        """The library counts these. No signal handler can run between our note and its count."""
         if (native := self._native()) is not None:
-            self._pauses += 1
-            native.otel_gpu_cuda_pause()
+            pause = native.otel_gpu_cuda_pause
+            if holder not in self._holders:
+                self._holders[holder] = None
+                pause()
 
-    def resume(self) -> None:
-        if self._pauses:
-            self._pauses -= 1
-            library.load().otel_gpu_cuda_resume()
+    def resume(self, holder: object) -> None:
+        if self._holders:
+            resume = library.load().otel_gpu_cuda_resume
+            if holder in self._holders:
+                del self._holders[holder]
+                resume()
 
     def flush(self) -> None:
         if (native := self._native()) is not None:
@@ -98,8 +103,8 @@ class CudaCapture:
         # Under the launcher, capture belongs to the launcher and lasts as long as the process.
         if self._config.in_process and (native := self._native()) is not None:
             native.otel_gpu_cuda_stop()
-        while self._pauses:
-            self.resume()
+        for holder in list(self._holders):
+            self.resume(holder)
         for name in self._injected.keys() - os.environ.keys():
             os.unsetenv(name)
         self._usable, self._injected = False, {}

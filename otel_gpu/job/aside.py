@@ -19,7 +19,7 @@ class Aside:
 
     def __init__(self, windows: Windows | None) -> None:
         self._windows = windows
-        self._paused: list[KernelCapture] = []
+        self._paused: set[KernelCapture] = set()
 
     def begin(self, captures: Iterable[KernelCapture] = ()) -> None:
         """Keep windows shut, and pause those captures. Both methods may be repeated."""
@@ -27,10 +27,9 @@ class Aside:
             with _GUARD:
                 self._windows.suspend(self)
         for capture in captures:
-            if capture not in self._paused:
-                with _GUARD:
-                    self._paused += [capture]  # after `append`, a signal handler could run
-                    capture.pause()
+            self._paused.add(capture)
+            with _GUARD:
+                capture.pause(self)
 
     def end(self) -> None:
         try:
@@ -38,6 +37,6 @@ class Aside:
                 with _GUARD:
                     self._windows.resume(self)
         finally:
-            while self._paused:
+            for capture in list(self._paused):
                 with _GUARD:
-                    self._paused.pop().resume()
+                    capture.resume(self)

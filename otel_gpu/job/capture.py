@@ -25,11 +25,11 @@ class KernelCapture(Protocol):
     def provides_kernels(self) -> bool:
         """Whether this process's kernels come from here, so that no profiler window is needed."""
 
-    def pause(self) -> None:
-        """Step aside before a profiler is prepared. Calls nest."""
+    def pause(self, holder: object) -> None:
+        """Step aside before a profiler is prepared, until each holder has resumed."""
 
-    def resume(self) -> None:
-        """Take over again once that profiler has stopped."""
+    def resume(self, holder: object) -> None:
+        """That profiler has stopped. A signal handler may cut either short, so both may recur."""
 
     def flush(self) -> None:
         """Write what has completed so far to the journal."""

@@ -129,12 +129,12 @@ def test_whole_graphs_on_a_clock_that_cannot_be_replaced(tmp_path):
 def test_whole_graphs_are_never_switched_on_once_a_graph_may_exist(tmp_path, late, seen):
     source = f"""
         if {late}:
-            capture.pause()
+            capture.pause(1)
         gpu.initialise()
         gpu.memset(8), gpu.synchronize()
         if not {late}:
-            capture.pause()
-        capture.resume()
+            capture.pause(1)
+        capture.resume(1)
         gpu.launch_graph(["a", "b"]), gpu.synchronize()
     """
     outcome = run_job(source, tmp_path, {"OTEL_GPU_CUDA_GRAPHS": "whole"})
@@ -150,10 +150,10 @@ SHARING = """
     gpu.initialise()
     with otel_gpu.scope("all"):
         work("before", 50_000_000)
-        capture.pause(), capture.pause(), capture.resume()
+        capture.pause(1), capture.pause(2), capture.resume(2)
         with gpu.profiler("LIKE_XLA" in os.environ):
             work("during")
-        capture.resume()
+        capture.resume(1)
         work("after")
         gpu.synchronize()
 """
@@ -173,13 +173,42 @@ def test_a_profiler_gets_everything_and_we_resume_on_the_right_clock(tmp_path, e
     assert not dropped(found)
 
 
+@pytest.mark.parametrize("interrupted", ["begin", "end"])
+def test_capture_comes_back_wherever_a_signal_handler_cuts_making_way_short(tmp_path, interrupted):
+    """Nor does it come back too early, under the feet of another profiler."""
+    source = f"""
+        import itertools
+        from otel_gpu.job.aside import Aside
+        from tests.support.signals import interrupt_at, time_out
+
+        gpu.initialise()
+        for count in itertools.count():
+            other, aside = Aside(None), Aside(None)
+            other.begin([capture])
+            begin, end = lambda: aside.begin([capture]), aside.end
+            if {interrupted} is end:
+                begin()
+            if interrupt_at(count, time_out, TimeoutError, {interrupted}) is None:
+                break
+            end()
+            gpu.launch("unseen"), gpu.synchronize()
+            other.end()
+            gpu.launch("seen"), gpu.synchronize()
+        print(count)
+    """
+    env = {"_OTEL_GPU_STRICT": "0", "OTEL_GPU_DETAIL": "full"}
+    outcome = run_job(source, tmp_path, env)
+    assert int(outcome.stdout) > 3
+    assert kernel_names(outcome.telemetry) == ["seen"] * int(outcome.stdout)
+
+
 def test_what_another_profiler_lost_is_not_our_loss(tmp_path):
     source = """
         gpu.initialise()
-        capture.pause()
+        capture.pause(1)
         with gpu.profiler(like_xla=True):
             gpu.launch("theirs")
-        capture.resume()
+        capture.resume(1)
         gpu.launch("ours"), gpu.synchronize()
     """
     found = run_job(source, tmp_path).telemetry
@@ -257,10 +286,10 @@ def test_a_cupti_that_hangs_does_not_keep_the_job_from_ending(tmp_path):
 
 def test_a_profiler_that_starts_before_cuda_does(tmp_path):
     source = """
-        capture.pause()
+        capture.pause(1)
         with gpu.profiler():
             gpu.launch("theirs")
-        capture.resume()
+        capture.resume(1)
         gpu.launch("ours"), gpu.synchronize()
     """
     outcome = run_job(source, tmp_path)
@@ -321,7 +350,7 @@ def test_forked_children_leave_cupti_alone_and_a_kill_keeps_what_was_flushed(tmp
     source = """
         gpu.launch("parent"), gpu.synchronize()
         if not os.fork():
-            capture.pause(), capture.resume(), capture.flush(), otel_gpu.name_stream(0, "child")
+            capture.pause(1), capture.resume(1), capture.flush(), otel_gpu.name_stream(0, "child")
             raise SystemExit(capture.provides_kernels())
         print(os.wait()[1], flush=True)
         capture.flush()

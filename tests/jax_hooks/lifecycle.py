@@ -19,6 +19,7 @@ from otel_gpu.journal.reader import Reader
 from otel_gpu.kinds import Flag, SpanType
 from otel_gpu.settings import Settings
 from otel_gpu_jax import calls, compiles, devices
+from tests.fakes.capture import FakeCapture
 
 X = np.ones((4, 2), np.float32)
 OWNERS = [jax, jax.profiler, jax.distributed, jax.experimental.pjit, jax.stages.Compiled]
@@ -92,15 +93,9 @@ columns = memory.device, memory.allocated, memory.peak, memory.reserved
 seen["memory"] = sorted(set(zip(*(column.tolist() for column in columns), strict=True)))
 
 
-class Capture:
-    def __init__(self, log):
-        self.pause, self.resume = lambda: log.append("pause"), lambda: log.append("resume")
-        self.stop = self.flush = self.provides_kernels = lambda: True
-
-
 def with_profiler(recorder):
-    log = seen["turns"] = []
-    recorder.captures[:] = [Capture(log)]
+    recorder.captures[:] = [capture := FakeCapture(provides=True)]
+    log = seen["turns"] = capture.log
     start_trace("profile")
     log.append("started")
     try:

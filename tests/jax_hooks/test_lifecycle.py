@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.commands import run, run_script
+from tests.support.commands import ROOT, run, run_script
 from tests.support.ports import free_port
 
 FOUR = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
@@ -15,7 +15,7 @@ FOUR = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
 @pytest.fixture(scope="module")
 def done(tmp_path_factory):
     program = [sys.executable, Path(__file__).with_name("lifecycle.py")]
-    return run(program, tmp_path_factory.mktemp("lifecycle"), FOUR)
+    return run(program, tmp_path_factory.mktemp("lifecycle"), FOUR | {"PYTHONPATH": str(ROOT)})
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from otel_gpu_torch.windows.kineto import COLLECTORS
-from tests.support.commands import run_script
+from tests.support.commands import ROOT, run_script
 
 STAND_IN = """
 class {name}:
@@ -23,20 +23,16 @@ class {name}:
 JOB = """
 import importlib, json, torch
 from otel_gpu.job import session, window_schedule
+from tests.fakes.capture import FakeCapture
 window_schedule.Schedule.passes, window_schedule.Schedule.due = lambda *_: True, 0
-recorder, model, pauses, windows = session.current().recorder, torch.nn.Linear(2, 2), [], []
-
-class Capture:
-    provides_kernels = flush = stop = lambda self: False
-    pause = lambda self: pauses.append(1)
-    resume = lambda self: pauses.pop()
-recorder.captures.append(Capture())
+recorder, model, windows = session.current().recorder, torch.nn.Linear(2, 2), []
+recorder.captures.append(capture := FakeCapture())
 
 def state():
     windows.clear()
     for _ in range(4):
         model(torch.ones(2))
-    return dict(windows=any(windows), capture=not pauses)
+    return dict(windows=any(windows), capture=not capture.holders)
 
 model.register_forward_hook(lambda *_: windows.append(recorder.window_open))
 torch.profiler.__path__.insert(0, "stand_ins")
@@ -65,7 +61,7 @@ def test_capture_and_windows_make_way_for_a_collector(tmp_path, module, start):
     (file.parent / "__init__.py").touch()
     file.write_text(STAND_IN.format(name=name))
     source = JOB.format(module=module, name=name, start=start)
-    outcome = run_script(source, tmp_path, {"OTEL_GPU_OPERATORS": "1"})
+    outcome = run_script(source, tmp_path, {"OTEL_GPU_OPERATORS": "1", "PYTHONPATH": str(ROOT)})
     afterwards = ON if gives_back else OFF
     expected = {"refused": ON, "starting": OFF, "running": OFF, "stopped": afterwards}
     assert json.loads(outcome.stdout) == expected

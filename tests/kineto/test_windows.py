@@ -126,39 +126,35 @@ def test_without_a_device_or_the_setting_there_is_no_window(tmp_path):
 # Each scenario begins with a window open, since the schedule is told that one is always due.
 SHARING = """
 from otel_gpu.job import session, window_schedule
+from tests.fakes.capture import FakeCapture
 window_schedule.Schedule.passes, window_schedule.Schedule.due = lambda *_: True, 0
-recorder, log, results = session.current().recorder, [], {}
-
-class Capture:
-    provides_kernels = flush = stop = lambda self: False
-    pause = lambda self: log.append(1)
-    resume = lambda self: log.append(-1)
-recorder.captures.append(Capture())
+recorder, results = session.current().recorder, {}
+recorder.captures.append(capture := FakeCapture())
 
 def linears(events):
     return sum(event.name == "aten::linear" for event in events)
 
 def plain():
     with torch.profiler.profile() as profile:
-        train(3, lambda: states.append((recorder.window_open, sum(log) > 0)))
+        train(3, lambda: states.append((recorder.window_open, bool(capture.holders))))
     return linears(profile.events())
 
 def scheduled():
     plan = torch.profiler.schedule(wait=0, warmup=2, active=3, repeat=1)
     with torch.profiler.profile(schedule=plan) as profile:
         for _ in range(5):
-            train(1, lambda: states.append((recorder.window_open, sum(log) > 0)))
+            train(1, lambda: states.append((recorder.window_open, bool(capture.holders))))
             profile.step()
     return linears(profile.events())
 
 def autograd():
     with torch.autograd.profiler.profile() as profile:
-        train(3, lambda: states.append((recorder.window_open, sum(log) > 0)))
+        train(3, lambda: states.append((recorder.window_open, bool(capture.holders))))
     return linears(profile.function_events)
 
 def markers():
     with torch.autograd.profiler.emit_itt():
-        train(3, lambda: states.append((recorder.window_open, sum(log) > 0)))
+        train(3, lambda: states.append((recorder.window_open, bool(capture.holders))))
 
 def on_a_thread(wait):
     found = []
@@ -190,7 +186,7 @@ for scenario in (plain, scheduled, autograd, markers, *threaded, fork):
     while not recorder.window_open:
         train(1)
     states = []
-    results[scenario.__name__] = [scenario(), sorted(set(states)), sum(log)]
+    results[scenario.__name__] = [scenario(), sorted(set(states)), len(capture.holders)]
 
 short = threading.Thread(target=train, args=(1,))
 short.start(), short.join()

@@ -54,7 +54,8 @@ def windows(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "least"), [("timeouts", 100), ("ctrl_c", 100), ("making_way", 100), ("evicting", 10)]
+    ("name", "least"),
+    [("timeouts", 100), ("ctrl_c", 100), ("making_way", 100), ("coming_back", 5), ("evicting", 10)],
 )
 def test_an_interrupted_window_stops_its_profiler_and_the_next_is_whole(windows, name, least):
     ran = windows[name]

@@ -10,6 +10,7 @@ import torch
 
 import otel_gpu
 from otel_gpu.job import session, window_schedule, windows
+from tests.fakes.capture import FakeCapture
 from tests.fakes.kineto import FakeKineto
 from tests.kineto import traces
 from tests.pytorch.scenarios import main, scenario
@@ -25,8 +26,8 @@ class Rig:
     def __init__(self):
         self.device = FakeKineto("xpu", 0, traces.xpu_events(1000))
         self.recorder = session.current().recorder
-        self.recorder.captures.append(self)
-        self.pauses, self._due = 0, False
+        self.capture, self._due = FakeCapture(), False
+        self.recorder.captures.append(self.capture)
         interrupt_only_our_part()
         window_schedule.Schedule.passes = lambda *_: self._take()
         window_schedule.Schedule.due = 0
@@ -35,14 +36,6 @@ class Rig:
     def _take(self):
         due, self._due = self._due, False
         return due
-
-    provides_kernels = flush = stop = lambda _: False
-
-    def pause(self):
-        self.pauses += 1
-
-    def resume(self):
-        self.pauses -= 1
 
     def step(self, iteration=0, window=False, during=int):
         self._due = window
@@ -61,7 +54,7 @@ class Rig:
         """Step 1 lies outside any window, and step 2 has a kernel."""
         for _ in range(3):
             self.step()
-        found = ["a profiler runs"] * running() + ["capture is paused"] * bool(self.pauses)
+        found = ["a profiler runs"] * running() + ["capture is paused"] * bool(self.capture.holders)
         self.step(1)
         other = threading.Thread(target=profile, daemon=True)
         other.start()
@@ -112,6 +105,24 @@ def ctrl_c():
 def making_way():
     rig = Rig()
     return everywhere(rig, time_out, TimeoutError, rig.profile_in_a_window)
+
+
+@scenario
+def coming_back():
+    """Only once the job's profiler has stopped: before that, an error leaves it running anyway."""
+    rig, hooked = Rig(), torch.autograd.profiler._disable_profiler
+    disable = hooked.__wrapped__
+
+    def work():
+        watch = sys.getprofile()
+        sys.setprofile(None)
+        hooked.__wrapped__ = lambda: (disable(), sys.setprofile(watch))[0]
+        try:
+            profile()
+        finally:
+            hooked.__wrapped__ = disable
+
+    return everywhere(rig, time_out, TimeoutError, work)
 
 
 @scenario
