@@ -169,6 +169,20 @@ def test_forked_workers_host_themselves_and_idle_children_cost_nothing(tmp_path)
     assert not journals(tmp_path)
 
 
+def test_a_fork_that_is_under_way_as_delivery_is_imported_prints_nothing(tmp_path):
+    """Python then runs the new modules' hooks for after the fork, without those for before it."""
+    source = """
+        import os, sys
+        otel_gpu.instrument()
+        assert "otel_gpu_sdk.histograms" not in sys.modules
+        os.register_at_fork(before=lambda: __import__("otel_gpu_sdk.destination"))
+        if not (pid := os.fork()):
+            os._exit(0)
+        assert os.waitpid(pid, 0)[1] == 0 and "otel_gpu_sdk.histograms" in sys.modules
+    """
+    assert run_app(source, tmp_path, {"PYTHONWARNINGS": "ignore"}).stderr == ""
+
+
 def test_findings_become_the_apps_log_records(tmp_path):
     source = """
         import os, time
