@@ -61,7 +61,9 @@ class Patches:
         mark = len(self._undo)
         try:
             yield
-        except (Exception, KeyboardInterrupt) as error:
+        except GeneratorExit:  # freed with no exit, perhaps long after: later hooks are sound
+            raise
+        except BaseException as error:
             self._roll_back(mark)
             report_fault(part, error)
 
