@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 
 # A task takes milliseconds unless it is waiting for a collector, which then is not answering.
@@ -15,7 +15,8 @@ class Worker:
     """Runs tasks, which must not raise, in the order given."""
 
     def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        # Not a `queue`: gevent may have made those green, and left threads as they were.
+        self._tasks: deque[Callable[[], None]] = deque()
         self._progress = threading.Condition()
         self._given = self._done = 0
         self._busy_since = 0.0
@@ -34,7 +35,8 @@ class Worker:
             if self._given == self._done:
                 self._busy_since = time.monotonic()
             self._given += 1
-            self._tasks.put(task)
+            self._tasks.append(task)
+            self._progress.notify_all()
 
     def wait(self, deadline: float | None) -> bool:
         """Whether the tasks given so far were done by the deadline, and without stalling."""
@@ -50,11 +52,17 @@ class Worker:
 
     def stop(self) -> None:
         """Tasks that have not begun never will."""
-        self._stopped = True
-        self._tasks.put(None)
+        with self._progress:
+            self._stopped = True
+            self._progress.notify_all()
+
+    def _next(self) -> Callable[[], None] | None:
+        with self._progress:
+            self._progress.wait_for(lambda: self._tasks or self._stopped)
+            return None if self._stopped else self._tasks.popleft()
 
     def _run(self) -> None:
-        while (task := self._tasks.get()) is not None and not self._stopped:
+        while (task := self._next()) is not None:
             task()
             with self._progress:
                 self._done += 1

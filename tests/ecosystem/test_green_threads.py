@@ -34,3 +34,23 @@ def test_first_steps_that_meet_are_all_delivered_if_gevent_patched_after_instrum
         joinall([spawn(steps, 2) for _ in range(3)])
     """
     assert step_count(run_app(source, tmp_path).telemetry) == 6
+
+
+def test_all_is_delivered_if_gevent_has_left_threads_alone(tmp_path):
+    """To an exporter in memory: a green socket cannot be shared among real threads."""
+    source = """
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.trace import TracerProvider, export
+        from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+        traces, meters, exporter = TracerProvider(), MeterProvider(), InMemorySpanExporter()
+        traces.add_span_processor(export.SimpleSpanProcessor(exporter))
+
+        from gevent import joinall, monkey, spawn
+        monkey.patch_all(thread=False)
+        otel_gpu.instrument(traces, meters)
+        joinall([spawn(steps, 2) for _ in range(3)])
+        otel_gpu.uninstrument()
+        print(len(exporter.get_finished_spans()))
+    """
+    outcome = run_app(source, tmp_path)
+    assert (outcome.stdout, outcome.stderr) == ("12\n", "")
