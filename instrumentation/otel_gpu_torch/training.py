@@ -39,7 +39,7 @@ class Training:
     def install_optimizers(self) -> None:
         calls, base = self._calls, torch.optim.Optimizer
         owner, name = private.OPTIMIZER_MADE.owner()
-        calls.watch("counting optimizers", owner, name, lambda args, _: self._count(args[0]))
+        calls.watch("counting optimizers", owner, name, lambda args, _: self._made(args[0]))
         calls.watch(
             "recording zero_grad", torch.nn.Module, "zero_grad", lambda *_: self.gradients_cleared()
         )
@@ -52,6 +52,12 @@ class Training:
     def install_scaler(self) -> None:
         scaler = torch.amp.GradScaler
         self._calls.span("recording GradScaler", scaler, "step", self._scaled, self._scaled_ended)
+
+    def _made(self, optimizer: Any) -> None:
+        """It has no part in a step that ended before it existed."""
+        self._count(optimizer)
+        if (track := self._track()) is not None:
+            track.steps.settle()
 
     def _count(self, optimizer: Any) -> None:
         known, key = self._calls.optimizers, id(optimizer)
@@ -94,6 +100,10 @@ class Training:
             scope.note(_SKIPPED)
 
     def gradients_cleared(self) -> None:
-        recorder = self._calls.recorder
-        if recorder.writer is not None and (track := recorder.track()) is not None:
+        if (track := self._track()) is not None:
             track.steps.discard_gradients()
+
+    def _track(self) -> Track | None:
+        """Only if the process has recorded something already."""
+        recorder = self._calls.recorder
+        return None if recorder.writer is None else recorder.track()

@@ -89,7 +89,9 @@ class Progress:
             self._follow(held, batch.strings)
 
     def _follow(self, held: Scopes, strings: list[str]) -> None:
-        self.after_optimizer = bool((held.flags & Flag.PROVISIONAL).any())
+        # A step that was paused is provisional too, but a fetch has followed it.
+        fetched = held.start[held.type == SpanType.DATA].max(initial=UNKNOWN)
+        self.after_optimizer = bool((held.end[held.flags & Flag.PROVISIONAL != 0] > fetched).any())
         numbered = held.number != UNKNOWN
         steps = np.flatnonzero(numbered & (held.type == SpanType.STEP))
         steps = steps[np.argsort(held.start[steps])]

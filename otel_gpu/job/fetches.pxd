@@ -3,19 +3,21 @@ cimport cython
 from otel_gpu.compiled.primitives cimport nanoseconds
 from otel_gpu.job.scope cimport Scope
 
-cdef nanoseconds _MEMORY_NS, _LOAN_NS
+cdef nanoseconds _HELD_NS, _GAP_NS
 cdef Py_ssize_t _MAX_WAITING
 
 
 @cython.final
 cdef class Fetches:
     cdef readonly list waiting
-    cdef bint _starting
+    cdef Py_ssize_t _batches
     cdef list _lent
-    cdef Scope _borrower
+    cdef Scope _borrower, _first, _latest
+    cdef object _first_name, _latest_name
 
     cpdef add(self, Scope fetch, bint starts)
     cpdef clear(self)
+    cpdef lend(self, Scope call, name)
 
-    @cython.locals(fetches=list, borrower=Scope, first=Scope, now=nanoseconds)
+    @cython.locals(fetches=list, borrower=Scope, latest=Scope, first=Scope, now=nanoseconds)
     cpdef list take(self)

@@ -1,4 +1,4 @@
-"""Fetches that wait to learn what they fed, which is known only afterwards."""
+"""Fetches and inference calls that wait to learn what they fed, which is known only afterwards."""
 
 from __future__ import annotations
 
@@ -8,25 +8,38 @@ from otel_gpu.compiled.primitives import monotonic_ns
 from otel_gpu.job.scope import Scope
 from otel_gpu.kinds import Flag
 
-# A fetch this old has been exported on its own; it was a look at the data and fed nothing.
-_MEMORY_NS: Final = 10 * 10**9
-# After this long, the pipeline may have exported the inference call that borrowed a fetch.
-_LOAN_NS: Final = 10**9
+# The pipeline waits ten seconds for word of a fetch, or of a step that may go on.
+HELD_NS: Final = 9 * 10**9
+# After this long in its own code, the job has moved on. Nor does the pipeline hold a call longer.
+GAP_NS: Final = 10**9
+_HELD_NS: Final = HELD_NS
+_GAP_NS: Final = GAP_NS
 _MAX_WAITING: Final = 1024
 
 
 class Fetches:
     def __init__(self) -> None:
         self.waiting: list[Scope] = []
-        self._starting = False
+        self._batches = 0  # asked for since an iterator was last made
         self._lent: list[Scope] = []
         self._borrower: Scope | None = None
+        # Inference calls in a row, such as an encoder's and a decoder's. A repeat begins a new row.
+        self._first: Scope | None = None
+        self._latest: Scope | None = None
+        self._first_name = self._latest_name = ""
 
     def add(self, fetch: Scope, starts: bool) -> None:
-        if (starts and not self._starting) or len(self.waiting) >= _MAX_WAITING:
+        if len(self.waiting) >= _MAX_WAITING or (starts and self._moves_on(fetch)):
             self.waiting.clear()
-        self._starting, self._borrower = starts, None
+        self._batches = 0 if starts else self._batches + 1
+        self._borrower = self._first = self._latest = None
         self.waiting.append(fetch)
+
+    def _moves_on(self, start: Scope) -> bool:
+        """Whether the fetches so far were a look at the data, and no `next(iter(loader))`."""
+        if self._batches == 1 and self.waiting:
+            return start.start - self.waiting[-1].ended >= _GAP_NS
+        return self._batches > 0
 
     def failed(self, fetch: Scope, ran_out: bool) -> None:
         """It fed nothing. A loader's running out is not worth a trace of its own every epoch."""
@@ -36,30 +49,49 @@ class Fetches:
                 fetch.move(0, 0, Flag.UNSAMPLED)
 
     def clear(self) -> None:
-        self.waiting, self._starting = [], False
+        self.waiting = []
 
     def forget_before(self, time: int) -> None:
         """Those belong to a step that ended then."""
         self.waiting = [fetch for fetch in self.waiting if fetch.start >= time]
 
-    def lend(self, call: Scope) -> None:
-        """Put them under an inference call, which may yet turn out to prepare a step's input."""
-        # One in another context may be another request's.
-        self._lent = [fetch for fetch in self.take() if fetch.outer is call.outer]
-        self._borrower = call
-        for fetch in self._lent:
-            fetch.move(call.span, 0)
+    def time(self) -> int:
+        """How long those that wait took."""
+        return sum([fetch.ended - fetch.start for fetch in self.waiting])
+
+    def lend(self, call: Scope, name: str) -> None:
+        """Put them under an inference call, which may yet turn out to be part of a step."""
+        if self.waiting:
+            # One in another context may be another request's.
+            self._lent = [fetch for fetch in self.take() if fetch.outer is call.outer]
+            self._borrower = call
+            for fetch in self._lent:
+                fetch.move(call.span, 0)
+        if self._first is None or name in (self._first_name, self._latest_name):
+            self._first, self._first_name = call, name
+        self._latest, self._latest_name = call, name
+
+    def calls_began(self) -> int:
+        """When the calls that a backward follows began, or 0. Ask before `take`."""
+        now = monotonic_ns()
+        for call in (self._first, self._latest):
+            free = call is not None and not (call.trace or call.parent)
+            if call is not None and free and now - call.ended < _GAP_NS:
+                return call.start if now - call.start < _HELD_NS else 0
+        return 0
 
     def take(self) -> list[Scope]:
         """Those that feed what begins now. A frozen teacher or encoder may have run in between."""
-        fetches, borrower, self._borrower = self.waiting, self._borrower, None
+        fetches, borrower, latest = self.waiting, self._borrower, self._latest
+        self._borrower = self._first = self._latest = None
         if not fetches and borrower is None:
             return fetches
         self.clear()
         now = monotonic_ns()
-        if borrower is not None and not (borrower.trace or borrower.parent):
-            return self._lent if now - borrower.start < _LOAN_NS else []
+        if borrower is not None and latest is not None and not (borrower.trace or borrower.parent):
+            fresh = bool(self._lent) and now - self._lent[-1].ended < _HELD_NS
+            return self._lent if fresh and now - (latest.ended or now) < _GAP_NS else []
         first = fetches[0] if fetches else None
-        if first is None or now - first.ended < _MEMORY_NS:  # the rest are later still
+        if first is None or now - first.ended < _HELD_NS:  # the rest are later still
             return fetches
-        return [fetch for fetch in fetches if now - fetch.ended < _MEMORY_NS]
+        return [fetch for fetch in fetches if now - fetch.ended < _HELD_NS]

@@ -20,9 +20,9 @@ cdef class Steps:
     cdef Fetches _fetches
     cdef Scope _step, _last_call
     cdef readonly bint watching
-    cdef bint _searched, _explicit, _measured, _updated, _had_forward
+    cdef bint _searched, _explicit, _measured, _updated, _had_forward, _paused, _accumulated
     cdef nanoseconds _next_boundary
-    cdef word _optimizer
+    cdef word _optimizer, _iteration, _part
     cdef object _more_optimizers
     cdef object _boundaries, _memory, _tokens
 
@@ -50,17 +50,19 @@ cdef class Steps:
     cpdef call_ended(self, Scope scope, error)
 
     @cython.locals(track=Track, step=Scope)
-    cdef _join(self, bint same_step)
+    cdef _reopen(self)
+
+    @cython.locals(track=Track, step=Scope, goes_on=bint)
+    cdef _join(self, bint same_step, bint after_calls)
 
     @cython.locals(track=Track, recorder=Recorder, step=Scope, first=Scope, fetches=list)
-    @cython.locals(number=word)
-    cdef Scope _open_step(self, iteration, word flags=*)
+    cdef Scope _open_step(self, iteration, word flags=*, nanoseconds start=*)
 
     @cython.locals(track=Track, fetch=Scope, name=word)
     cdef _write_begin(self, Scope step, word iteration, list fetches)
 
     @cython.locals(step=Scope)
-    cdef Scope _begin(self, iteration=*)
+    cdef Scope _begin(self, iteration=*, nanoseconds start=*)
 
     @cython.locals(track=Track, step=Scope)
     cdef _end_provisionally(self, nanoseconds time)

@@ -2,6 +2,10 @@
 
 A step ends with its last optimizer call, but which call was the last is known only at the next
 fetch or forward. So each one ends the step provisionally, and a further one reopens it.
+
+A loop may also leave off before the update, as at the end of an epoch. That pauses the step, which
+is ended provisionally too. If the loop does not go on at once, the rest is another step, with the
+same iteration: one rank may evaluate in between while the others go on, and all must count alike.
 """
 
 from __future__ import annotations
@@ -11,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from otel_gpu.compiled.primitives import lookup, monotonic_ns, value_of
 from otel_gpu.job.context import user_step
-from otel_gpu.job.fetches import Fetches
+from otel_gpu.job.fetches import GAP_NS, HELD_NS, Fetches
 from otel_gpu.job.scope import NO_MEMORY, Scope, describe_error
 from otel_gpu.journal.format import Record
 from otel_gpu.kinds import OPEN, UNKNOWN, Flag, SpanType
@@ -53,6 +57,9 @@ class Steps:
         self._measured = False
         self._updated = False  # whether the open call completes the step
         self._had_forward = False
+        self._paused = False  # which outlasts the step, for the next to take up its iteration
+        self._accumulated = False  # whether it was paused straight after a backward
+        self._iteration = self._part = 0
         self._optimizer = 0  # the first to have stepped in it, if any
         self._more_optimizers: set[int] | None = None  # most steps need no set
         self._last_call: Scope | None = None  # of the step, other than a fetch
@@ -68,8 +75,10 @@ class Steps:
     def fetch(self, name: str, starts: bool = False) -> Scope:
         """Wait for data. `starts` says that this makes an iterator, and takes no batch."""
         track = self._track
-        if self._step is not None and track.step is None:
+        if self._step is not None and track.step is None and not self._paused:
             self.finish()
+        elif starts:
+            self._pause(ran_out=False)
         loose = not (track.calls or self._explicit or self._delimited())
         scope = track.open(_DATA, name, 0, "", not loose)
         if loose:
@@ -87,6 +96,8 @@ class Steps:
     ) -> Scope:
         """Run a model. With `trains` it opens a step; otherwise it joins one, or is inference."""
         track = self._track
+        if self._paused and trains and self._goes_on():
+            self._reopen()
         if track.step is None:
             if self._step is not None:
                 self.finish()
@@ -95,13 +106,14 @@ class Steps:
             elif monotonic_ns() >= self._next_boundary:
                 self._inference_boundary()
         self._had_forward = True
-        if not (self._allocators.sources or self._fetches.waiting):
-            return track.open(span_type, name, flags, attributes)
-        scope = self.measured(span_type, name, flags, attributes)
-        if self._fetches.waiting and track.calls == 1:
+        if self._allocators.sources:
+            scope = self.measured(span_type, name, flags, attributes)
+        else:
+            scope = track.open(span_type, name, flags, attributes)
+        if track.calls == 1:
             if track.step is None:
-                self._fetches.lend(scope)
-            else:
+                self._fetches.lend(scope, name)
+            elif self._fetches.waiting:
                 self._fetches.clear()
         return scope
 
@@ -118,7 +130,7 @@ class Steps:
         # With no forward in between, it serves an optimizer that has yet to step, if there is one.
         if self._track.step is None or self._fetches.waiting:
             stepped = bool(self._optimizer) + len(self._more_optimizers or ())
-            self._join(same_step=self._had_forward and stepped < optimizers)
+            self._join(self._had_forward and stepped < optimizers, after_calls=True)
         self._updated |= not optimizers
         return self.measured(_BACKWARD, name, _DELEGATES)
 
@@ -126,7 +138,7 @@ class Steps:
         """Update weights. A non-zero `identity` tells optimizers apart: each steps once a step."""
         if self._track.step is None or self._fetches.waiting:
             again = identity == self._optimizer or identity in (self._more_optimizers or ())
-            self._join(same_step=not again)
+            self._join(not again, after_calls=False)
         if not self._optimizer:
             self._optimizer = identity
         elif identity != self._optimizer:
@@ -160,14 +172,22 @@ class Steps:
     def discard_gradients(self) -> None:
         """Gradients were cleared: straight after a backward, the update was skipped."""
         last = self._last_call
-        if last is not None and last.span_type == _BACKWARD and not self._track.calls:
+        if self._paused:
+            self._paused = not self._accumulated
+        elif last is not None and last.span_type == _BACKWARD and not self._track.calls:
             self._end_provisionally(last.ended)
+
+    def settle(self) -> None:
+        """A step that has had its optimizer call is to have no other."""
+        if self._track.step is None and not self._track.calls:
+            self.finish()
 
     def begin(self, iteration: int | None) -> Scope | None:
         """Open a step that the user delimits. Inside another such step, this gives `None`."""
         if self._explicit or self._delimited():
             return None
         self.finish()
+        self._paused = False
         step = self._begin(iteration)
         self._explicit = True
         return step
@@ -184,6 +204,7 @@ class Steps:
             step = None
         else:
             self.finish()
+            self._paused = False
             step = self._open_step(iteration, Flag.DETACHED)
         if step is not None:
             self._tokens[step.span] = user_step.set(step)
@@ -225,7 +246,10 @@ class Steps:
         """The outermost wrapped call has returned."""
         if scope.span_type == _DATA:
             if error is not None:
-                self._fetches.failed(scope, ran_out=not describe_error(error))
+                ran_out = not describe_error(error)
+                if ran_out and self._pause(ran_out) and scope.up is self._step:
+                    scope.up = None
+                self._fetches.failed(scope, ran_out)
         elif self._track.step is not None:
             self._last_call = scope
         if self._track.step is None:
@@ -237,19 +261,48 @@ class Steps:
         elif self._updated:
             self._end_provisionally(scope.ended)
 
-    def _join(self, same_step: bool) -> None:
+    def _pause(self, ran_out: bool) -> bool:
+        """A loader has run out, or is starting. Gives whether that has paused a step."""
+        track, last = self._track, self._last_call
+        if track.step is None or last is None or track.calls or self._explicit:
+            return False
+        accumulated = last.span_type == _BACKWARD
+        # A step may take its second input from a new iterator.
+        if not (accumulated or ran_out) and monotonic_ns() - last.ended < GAP_NS:
+            return False
+        self._end_provisionally(last.ended)
+        self._paused, self._accumulated = True, accumulated
+        return True
+
+    def _goes_on(self) -> bool:
+        """Whether a paused step has done little since but fetch more to accumulate."""
+        if self._step is None or not self._accumulated or self._delimited():
+            return False
+        waited = monotonic_ns() - self._step.ended
+        return waited < HELD_NS and waited - self._fetches.time() < GAP_NS
+
+    def _reopen(self) -> None:
         track, step = self._track, self._step
-        if track.step is not None:
-            self._fetches.clear()
-        elif step is not None and same_step:
-            step.ended, track.step, self.watching = 0, step, True
+        if step is not None:
+            step.ended, track.step, self.watching, self._paused = 0, step, True, False
             if step.written:
                 track.buffer.end(OPEN, step.span)
-        elif not self._delimited():
-            self.finish()
-            self._begin()
+            self._fetches.clear()
 
-    def _open_step(self, iteration: int | None, flags: int = 0) -> Scope:
+    def _join(self, same_step: bool, after_calls: bool) -> None:
+        """With `after_calls`, the inference calls just made were a new step's forward."""
+        track, step = self._track, self._step
+        goes_on = step is not None and (same_step or self._paused)
+        if track.step is not None:
+            self._fetches.clear()
+        elif step is not None and goes_on and monotonic_ns() - step.ended < HELD_NS:
+            self._reopen()
+        elif not self._delimited():
+            self._paused |= goes_on
+            self.finish()
+            self._begin(None, self._fetches.calls_began() if after_calls and not track.calls else 0)
+
+    def _open_step(self, iteration: int | None, flags: int = 0, start: int = 0) -> Scope:
         track = self._track
         recorder = track.recorder
         if not self._searched:  # after this, the sampler's searches are soon enough
@@ -258,15 +311,19 @@ class Steps:
         recorder.boundary(track, step=True)
         fetches = self._fetches.take()
         step = Scope()
-        number = recorder.number_step(step, iteration)
+        if self._paused:
+            self._part, self._paused = self._part + 1, False
+            recorder.number_part(step, self._iteration, self._part)
+        else:
+            self._iteration, self._part = recorder.number_step(step, iteration), 0
         step.track, step.span_type, step.ended, step.step = track, _STEP, 0, step
         step.flags = flags | _FOLLOWER if step.parent else flags
         step.up = step.previous = step.token = None
         step.allocated_before = _UNKNOWN if self._allocators.sources else None
         first = fetches[0] if fetches else None
-        step.start = step.read_at = monotonic_ns() if first is None else first.start
+        step.start = step.read_at = (start or monotonic_ns()) if first is None else first.start
         try:
-            self._write_begin(step, number, fetches)
+            self._write_begin(step, self._iteration, fetches)
         except BaseException as error:  # nobody else has it yet, to end it
             step.written = True
             track.write_end(step, monotonic_ns(), error)
@@ -295,8 +352,8 @@ class Steps:
             if fetch.parent or step.flags & _DETACHED:  # otherwise, the step encloses it
                 fetch.move(step.span, 0)
 
-    def _begin(self, iteration: int | None = None) -> Scope:
-        step = self._track.step = self._step = self._open_step(iteration)
+    def _begin(self, iteration: int | None = None, start: int = 0) -> Scope:
+        step = self._track.step = self._step = self._open_step(iteration, 0, start)
         self._had_forward = self._updated = False
         self._last_call, self.watching = None, True
         self._optimizer, self._more_optimizers = 0, None

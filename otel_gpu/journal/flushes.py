@@ -45,7 +45,7 @@ def answering(folder: str | os.PathLike[str]) -> Iterator[bool]:
 def prepare(recorder: Recorder) -> None:
     """Get into the journal what would otherwise wait for the program's next move."""
     track = recorder.track() if recorder.writer is not None else None
-    if track is not None and track.step is None and not track.calls:
-        track.steps.finish()  # a step that has had its optimizer call, and might have had another
+    if track is not None:
+        track.steps.settle()
     for capture in recorder.captures:
         capture.flush()

@@ -17,7 +17,7 @@ from otel_gpu.pipeline.join import Join, Work
 from otel_gpu.pipeline.naming import Naming
 from otel_gpu.pipeline.release import Release, assign_ids, group_unplaced, units
 from otel_gpu.pipeline.totals import Totals
-from otel_gpu.pipeline.tree import Tree, build_tree
+from otel_gpu.pipeline.tree import Tree, build_tree, has_trace
 from otel_gpu.table import Ints, Mask, Strings, Table
 
 SECOND = 10**9
@@ -32,6 +32,7 @@ _STREAM_AFTER_NS = 10 * SECOND
 _STREAM_STEPS_AFTER_NS = 300 * SECOND
 # With more rows than this held, nothing waits longer than it must.
 _CROWDED_ROWS = 400_000
+_CALLS = (SpanType.FORWARD, SpanType.CALL)
 _MAX_STRINGS = 4096
 _MAX_EARLY_LINKS = 4096
 
@@ -71,7 +72,8 @@ class Timeline:
             return settled
         deadline, device = now - DEVICE_DEADLINE_NS, self.coverage.undelivered_from()
         if rows:
-            settled = min(settled, self._undecided_from(now))
+            lent = OPEN if hurry else self._lent_from(now)
+            settled = min(settled, self._undecided_from(now), lent)
             device = min(device, self._join.earliest_unfinished(now - SETTLE_NS, deadline))
         return settled if hurry else min(settled, max(device, deadline))
 
@@ -79,11 +81,21 @@ class Timeline:
         """The earliest time that the job may yet put inside a step."""
         scopes = self.held.scopes
         recent = (scopes.end > now - HOST_DEADLINE_NS) & (scopes.end != OPEN)
-        calls = among(scopes.type, (SpanType.STEP, SpanType.FORWARD, SpanType.CALL))
+        calls = among(scopes.type, (SpanType.STEP, *_CALLS))
         unfed = (scopes.type == SpanType.DATA) & (scopes.flags & Flag.UNSAMPLED == 0)
         unfed &= scopes.start > scopes.start[calls].max(initial=UNKNOWN)
         ended = scopes.end[recent & (scopes.flags & Flag.PROVISIONAL != 0)].min(initial=OPEN)
         return int(min(ended, scopes.start[recent & unfed].min(initial=OPEN)))
+
+    def _lent_from(self, now: int) -> int:
+        """When the latest fetch began, if it went to a call that a step may yet take in."""
+        scopes = self.held.scopes
+        fetches = np.flatnonzero(scopes.type == SpanType.DATA)
+        last = fetches[np.argsort(scopes.start[fetches])[-1:]]
+        last = last[scopes.end[last] > now - HOST_DEADLINE_NS]
+        call = scopes[np.isin(scopes.span, scopes.parent[last])]
+        free = among(call.type, _CALLS) & (call.parent == 0) & ~has_trace(call)
+        return int(scopes.start[last[0]]) if free.any() else OPEN
 
     def close_open_scopes(self, time: int, error: str) -> Ints:
         """End what a process left open, as failures if there is an `error`. Gives their rows."""

@@ -133,11 +133,13 @@ def test_a_server_whose_ranks_listen_for_the_first_is_idle(call, kinds):
     assert run.kinds() == kinds
 
 
-def last_step(script, fetches=False, flags=Flag.PROVISIONAL):
+def last_step(script, fetches=False, flags=Flag.PROVISIONAL, paused=False):
     span = script.scope(SpanType.STEP, "step", SECOND, number=7)
     if fetches:
         script.scope(SpanType.DATA, "data", SECOND, SECOND + MS)
     script.end(span, SECOND + 9 * MS, flags=flags)
+    if paused:
+        script.scope(SpanType.DATA, "data", SECOND + 10 * MS, SECOND + 11 * MS)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +148,7 @@ def last_step(script, fetches=False, flags=Flag.PROVISIONAL):
         (1, {"fetches": True}, ["hang"]),
         (2, {}, ["hang"]),
         (1, {"fetches": True, "flags": 0}, []),  # its loader has run out
+        (1, {"fetches": True, "paused": True}, []),  # ... ahead of the update
         (1, {}, []),  # a notebook's cell has ended
     ],
 )

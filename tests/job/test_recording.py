@@ -1,6 +1,7 @@
 """Properties of the hot path, on any order of calls."""
 
 import gc
+import itertools
 import os
 import sys
 import tempfile
@@ -23,6 +24,8 @@ from tests.support.commands import run
 
 PHASES = {
     "fetch": lambda steps: steps.fetch("data"),
+    "start": lambda steps: steps.fetch("data start", True),
+    "run out": lambda steps: steps.fetch("data"),
     "train": lambda steps: steps.forward("train", True),
     "infer": lambda steps: steps.forward("infer", False),
     "backward": lambda steps: steps.backward(2),
@@ -32,33 +35,62 @@ PHASES = {
 }
 
 
-@settings(max_examples=60)
-@given(st.lists(st.tuples(st.sampled_from(list(PHASES)), st.integers(0, 9)), max_size=25))
-def test_steps_never_overlap_and_hold_all_training(calls):
+def make(calls):
+    """Each is a phase, and a number that is 9 if it fails."""
     with tempfile.TemporaryDirectory() as folder, recorded(Path(folder)) as journal:
         track = journal.recorder.track()
         for phase, luck in calls:
             if (scope := PHASES[phase](track.steps)) is not None:
-                track.close(scope, ValueError() if luck == 9 else None)
+                ending = StopIteration() if phase == "run out" else None
+                track.close(scope, ValueError() if luck == 9 else ending)
         assert (track.calls, track.top) == (0, None)
+    return journal
+
+
+def holders(steps, scope):
+    return [step for step in steps if step.start <= scope.start <= scope.end <= step.end]
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(st.sampled_from(list(PHASES)), st.integers(0, 9)), max_size=25))
+def test_steps_never_overlap_and_hold_all_training(calls):
+    journal = make(calls)
     steps = journal.named("step")
-    assert [step.number for step in steps] == [*range(len(steps))]
+    numbers = [step.number for step in steps]
+    if {"start", "run out"} & {phase for phase, _ in calls}:  # a paused step's iteration may recur
+        numbers = [number for number, _ in itertools.groupby(numbers)]
+    assert numbers == [*range(len(numbers))]
     edges = [time for step in steps for time in (step.start, step.end)]
     assert edges == sorted(edges)
     assert OPEN not in edges
     held = [
-        (
-            scope.name,
-            [step.number for step in steps if step.start <= scope.start <= scope.end <= step.end],
-        )
+        (scope.name, [step.span for step in holders(steps, scope)])
         for scope in journal.scopes
         if scope.name in ("train", "backward", "first", "second")
     ]
-    assert all(len(holders) == 1 for _, holders in held)
+    assert all(len(spans) == 1 for _, spans in held)
     since_backward = set()
     for name, (step,) in held:  # an optimizer does not step twice on the same gradients
         assert (name, step) not in since_backward
         since_backward = since_backward | {(name, step)} if name in ("first", "second") else set()
+
+
+BETWEEN_BATCHES = [(), ("first",), ("first", "clear"), ("clear",), ("run out", "start")]
+BETWEEN_BATCHES += [("run out", "first", "start"), ("run out", "clear", "start")]
+
+
+@settings(max_examples=100)
+@given(st.lists(st.tuples(st.sampled_from(BETWEEN_BATCHES), st.booleans()), max_size=10))
+def test_a_rank_that_evaluates_counts_iterations_as_one_that_does_not(batches):
+    def iterations(evaluation):
+        phases = []
+        for between, evaluates in batches:
+            phases += ["fetch", "train", "backward", *between, *evaluation * evaluates]
+        journal = make((phase, 0) for phase in phases)
+        steps = journal.named("step")
+        return [holders(steps, scope)[0].number for scope in journal.named("train")]
+
+    assert iterations(("start", "fetch", "infer", "run out")) == iterations(())
 
 
 @settings(max_examples=25)

@@ -1,0 +1,178 @@
+"""Loops that leave off before their update, or whose forward does not look like training."""
+
+import time
+
+import torch
+import torch._dynamo  # once here, and not by every scenario's optimizer
+from torch import nn
+
+from tests.pytorch.models import Net, batch, loader, train, trainee
+from tests.pytorch.scenarios import main, scenario
+
+A_WHILE = 1.1
+
+
+class Slow(nn.Module):
+    """Takes long enough for a fetch before it to be exported, unless that is held back."""
+
+    def forward(self, x):
+        time.sleep(3)
+        return x
+
+
+def accumulate(model, optimizer, batches, then=int):
+    for index, x in enumerate(batches):
+        model.train()(x).sum().backward()
+        if index % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+        then(index)
+
+
+def evaluate(model):
+    for x in loader(1):
+        model.eval()(x)
+
+
+@scenario
+def tail_then_evaluation():
+    model, optimizer = trainee()
+    for _ in range(2):
+        accumulate(model, optimizer, loader(3))
+        evaluate(model)
+
+
+@scenario
+def tail_carried_over():
+    model, optimizer = trainee()
+    for _ in range(2):
+        accumulate(model, optimizer, loader(3))
+
+
+@scenario
+def tail_then_a_pause():
+    model, optimizer = trainee()
+    for _ in range(2):
+        accumulate(model, optimizer, loader(3))
+        time.sleep(A_WHILE)
+
+
+@scenario
+def tail_applied_afterwards():
+    model, optimizer = trainee()
+    for _ in range(2):
+        accumulate(model, optimizer, loader(1))
+        optimizer.step()
+
+
+def discard_tails(evaluates):
+    model, optimizer = trainee()
+    for _ in range(2):
+        optimizer.zero_grad()
+        accumulate(model, optimizer, loader(1))
+        if evaluates:
+            evaluate(model)
+
+
+@scenario
+def tail_discarded():
+    discard_tails(False)
+
+
+@scenario
+def tail_discarded_after_evaluation():
+    discard_tails(True)
+
+
+@scenario
+def evaluation_between_accumulations():
+    model, optimizer = trainee()
+    accumulate(model, optimizer, loader(4), lambda index: index or evaluate(model))
+
+
+@scenario
+def prefetching():
+    def one_ahead(batches):
+        current = next(batches)
+        for following in batches:
+            yield current
+            current = following
+        yield current
+
+    accumulate(*trainee(), one_ahead(iter(loader(2))))
+
+
+@scenario
+def shape_check():
+    model, optimizer = trainee()
+    model(batch())
+    time.sleep(A_WHILE)
+    for x in loader(2):
+        train(model, optimizer, x)
+
+
+@scenario
+def evaluation_in_training_mode():
+    model, optimizer = trainee()
+    for x in loader(1):
+        model(x)
+    for x in loader(1):
+        train(model, optimizer, x)
+
+
+@scenario
+def new_iterators():
+    model, optimizer = trainee()
+    for _ in range(2):
+        output = model(next(iter(loader(2))) + next(iter(loader(2))))
+        (output + model(next(iter(loader(2))))).sum().backward()
+        optimizer.step()
+
+
+@scenario
+def looks_at_the_data():
+    model, optimizer = trainee()
+    sum(loader(1))
+    next(iter(loader(1)))
+    time.sleep(A_WHILE)
+    for x in loader(1):
+        train(model, optimizer, x)
+
+
+@scenario
+def slow_teacher():
+    teacher, (student, optimizer) = Slow().eval(), trainee()
+    for x in loader(1):
+        train(student, optimizer, teacher(nn.Identity().eval()(x)))
+
+
+@scenario
+def trained_in_eval_mode():
+    encoder, (model, optimizer) = nn.Linear(4, 4).eval(), trainee(Net().eval())
+    model(batch())
+    time.sleep(A_WHILE)
+    for _ in range(2):
+        train(model, optimizer, batch())
+    train(model, optimizer, encoder(batch()))
+
+
+@scenario
+def no_optimizer():
+    model = Net()
+    model(batch())
+    for _ in range(2):
+        model(batch()).sum().backward()
+
+
+@scenario
+def an_optimizer_made_later():
+    train(*(earlier := trainee()), batch())
+    latent = batch().requires_grad_()
+    optimizer = torch.optim.Adam([latent])
+    latent.sum().backward()
+    optimizer.step()
+    del earlier
+
+
+if __name__ == "__main__":
+    main()
