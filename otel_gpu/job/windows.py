@@ -174,8 +174,8 @@ class Windows:
     def suspend(self, holder: object) -> None:
         """Close any window, and open none until each holder has resumed, on any thread."""
         with self._lock:
+            self.close()  # first: a cancelled one is not cleared away while there is a holder
             self._suspended.add(holder)
-            self.close()
             window = self._window
             if window is not None and not window.cancelled:
                 self._changed.wait_for(lambda: self._window is None, _PATIENCE_SECONDS)

@@ -175,14 +175,27 @@ def beside_a_blocked_thread():
     states.clear()  # ours could only be cancelled, and is cleared away at the next step
     return found
 
+def after_one_beside_it():
+    # Ours has been cancelled, and no step has cleared it away.
+    beside_a_blocked_thread()
+    return plain()
+
+def nested():
+    # The inner one ends the outer, whose exit then stops whatever runs.
+    with torch.profiler.profile():
+        found = plain()
+        train(1)
+    train(3)
+    return found
+
 def fork():
     pid = os.fork()
     if not pid:
         os._exit(running())
     return os.waitpid(pid, 0)[1]
 
-threaded = beside_training, beside_a_blocked_thread
-for scenario in (plain, scheduled, autograd, markers, *threaded, fork):
+threaded = beside_training, beside_a_blocked_thread, after_one_beside_it
+for scenario in (plain, scheduled, autograd, markers, nested, *threaded, fork):
     while not recorder.window_open:
         train(1)
     states = []
@@ -208,7 +221,10 @@ def sharing(tmp_path_factory):
     return json.loads(outcome.stdout)
 
 
-@pytest.mark.parametrize("scenario", ["plain", "scheduled", "autograd", "beside_training"])
+@pytest.mark.parametrize(
+    "scenario",
+    ["plain", "scheduled", "autograd", "nested", "beside_training", "after_one_beside_it"],
+)
 def test_the_users_profile_is_whole_and_capture_steps_aside(sharing, scenario):
     assert sharing[scenario] == [6, [[False, True]], 0]
 

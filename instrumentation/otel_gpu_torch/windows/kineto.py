@@ -165,6 +165,6 @@ class Session:
         """End it, however far starting or stopping has got."""
         if not self._under_way:
             return
-        if not _bindings._profiler_enabled():
+        if not (self._evicted or _bindings._profiler_enabled()):
             self._enable()  # a trace that is only prepared cannot be stopped
         self.stop(None)

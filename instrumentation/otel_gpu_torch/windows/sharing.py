@@ -48,13 +48,15 @@ class _Room:
         return wrapper
 
     def leaving(self) -> Wrapper:
-        leave = private.unseen(self._leave)
+        enter, leave = private.unseen(self._enter), private.unseen(self._leave)
 
         def wrapper(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
             # Servers start and stop a profiler from whichever thread takes the request.
             thread, holders = threading.get_ident(), list(self._asides)
             holder = thread if thread in holders or not holders else holders[0]
             try:
+                if not holders:  # a nested profiler has ended this one, which would now stop ours
+                    enter(holder, False)
                 result = wrapped(*args, **kwargs)
                 leave(holder)
             except BaseException:
