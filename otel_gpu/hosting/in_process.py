@@ -58,6 +58,8 @@ def instrument(
 def uninstrument() -> None:
     """Deliver what has been recorded, and take every hook out. The launcher's are left in."""
     global _refused
+    if (host := _host) is not None and host.refuses_to_end():
+        return
     with _guarded("uninstrumenting"):
         for name in list(_enabled):
             for withdraw in _enabled.pop(name):

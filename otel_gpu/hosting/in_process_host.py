@@ -15,10 +15,17 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from otel_gpu.errors import Tolerating, UserError, is_interruption, report_fault, warn_once
+from otel_gpu.errors import (
+    Guarding,
+    Tolerating,
+    UserError,
+    is_interruption,
+    report_fault,
+    warn_once,
+)
 from otel_gpu.hosting import in_process_sdk
 from otel_gpu.hosting.in_process_providers import Providers
-from otel_gpu.hosting.in_process_shelter import Sheltered, is_exiting
+from otel_gpu.hosting.in_process_shelter import Sheltered, is_exiting, is_reentered
 from otel_gpu.job import session
 from otel_gpu.job.capture import KernelCapture
 from otel_gpu.job.patches import Patches
@@ -48,6 +55,18 @@ def _loads_data() -> bool:
     """Whether this is a DataLoader's worker, whose transforms may be modules too."""
     worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
     return worker_info is not None and worker_info() is not None
+
+
+def _keep_interrupted_status() -> None:
+    """Python dies by SIGINT after an uncaught Ctrl-C, unless a string has been evaluated since.
+
+    Importing a named tuple does that. Evaluating one that raises puts the mark back.
+    """
+    error, traceback = (getattr(sys, name, None) for name in ("last_value", "last_traceback"))
+    outermost = traceback is not None and traceback.tb_frame.f_back is None
+    if type(error) is KeyboardInterrupt and outermost and not hasattr(sys, "ps1"):
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt", {})
 
 
 class Host:
@@ -168,6 +187,8 @@ class Host:
                 self._beginning = False
 
     def flush(self) -> None:
+        if is_reentered():
+            return
         if self.ending and self._ended.is_set():
             self._finish()
             return
@@ -178,6 +199,12 @@ class Host:
                 pass
         if (delivery := self._delivery) is not None:
             delivery.flush()
+
+    def refuses_to_end(self) -> bool:
+        """As it must in the middle of its own work, which could then never finish."""
+        if is_reentered() and not self._ended.is_set():
+            warn_once("reentered", "uninstrument() is ignored in the middle of our own delivery")
+        return is_reentered()
 
     def end(self) -> None:
         """If it is interrupted, the next call goes on with it. A flush, or exit, delivers too."""
@@ -191,13 +218,13 @@ class Host:
 
     def _at_exit(self) -> None:
         """The hooks stay in: other threads may still be running through them."""
-        try:
-            self._session._at_exit()
-            for name in list(self._captures):
-                self._stop_capture(name)
-            self._finish()
-        except Exception as error:
-            report_fault("delivering at exit", error)
+        if not is_reentered():
+            with Guarding("delivering at exit"):
+                self._session._at_exit()
+                for name in list(self._captures):
+                    self._stop_capture(name)
+                self._finish()
+                _keep_interrupted_status()
 
     def _finish(self) -> None:
         self._notice_captured()

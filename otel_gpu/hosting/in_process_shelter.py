@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import _imp
 import _thread
+import sys
 import threading
 import time
 from collections.abc import Callable
 from types import BuiltinFunctionType
 
 from otel_gpu.errors import Tolerating
+
+_working = threading.local()  # `ident` tells green threads apart
 
 
 def is_exiting() -> bool:
@@ -22,8 +25,18 @@ def is_exiting() -> bool:
     Asking it is the last resort: before Python 3.13, a handler that raises in `is_alive` marks the
     thread as ended, and Python then exits without waiting for the job's other threads.
     """
-    exiting: bool | None = getattr(threading, "_SHUTTING_DOWN", None)
-    return not threading.main_thread().is_alive() if exiting is None else exiting
+    return getattr(threading, "_SHUTTING_DOWN", True) and not threading.main_thread().is_alive()
+
+
+def is_reentered() -> bool:
+    """Whether a signal handler or a finalizer runs inside such a task, and cannot wait for it."""
+    return getattr(_working, "ident", None) == threading.get_ident()
+
+
+def _holds_logging_lock() -> bool:
+    """As `dictConfig` does while it imports handlers. Importing the SDK takes that lock."""
+    lock = getattr(sys.modules.get("logging"), "_lock", None)
+    return bool(getattr(lock, "_is_owned", bool)())
 
 
 def _holds_import_lock() -> bool:
@@ -40,7 +53,7 @@ def _start_thread(function: Callable[[], None]) -> bool:
     """A green one would share this thread's signals, and none could import past a held lock."""
     real = isinstance(_thread.start_new_thread, BuiltinFunctionType)
     main = threading.main_thread().ident == threading.get_ident()
-    if real and main and not is_exiting() and not _holds_import_lock():
+    if real and main and not (is_exiting() or _holds_import_lock() or _holds_logging_lock()):
         with Tolerating(RuntimeError):  # out of threads
             _thread.start_new_thread(function, ())
             return True
@@ -63,12 +76,14 @@ class Sheltered:
 
     def _run(self) -> None:
         if self._begun.acquire(blocking=False):
+            outer = getattr(_working, "ident", None)
             try:
+                _working.ident = threading.get_ident()
                 self._work()
             except BaseException as error:
                 self._errors.append(error)
             finally:
-                self._done = True
+                _working.ident, self._done = outer, True
                 self._running.release()
 
     def finish(self) -> bool:
