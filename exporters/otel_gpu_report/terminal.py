@@ -151,5 +151,7 @@ def render(summary: Summary, *, brief: bool, bold: bool = False) -> list[str]:
         lines += _lay_out(sections, bold)
     dropped = [f"{each.count:,} ({each.stage}: {each.reason})" for each in summary.dropped]
     notes = [line for note in summary.notes for line in _wrapped(note)]
+    if len(summary.runs) > 1 and (notes or (dropped and not brief)):
+        lines += [""] * (not brief) + [_bold("All these runs") if bold else "All these runs"]
     lines += _lay_out([("Dropped", [] if brief else dropped), ("Notes", notes)], bold)
     return lines

@@ -110,6 +110,19 @@ def test_a_folder_given_twice_or_copied_counts_once(kept, tmp_path):
     assert report_json(tmp_path, kept, kept / ".", FORMAT_1) == report_json(tmp_path, kept)
 
 
+def test_what_several_runs_dropped_is_not_put_down_to_the_last(kept):
+    [path] = kept.rglob("digest.json.gz")
+    summary = summarise([digest.load(path.parent)]).summary
+    summary.dropped[:] = [digest.Loss("journal", "journal_full", 7)]
+    headings = []
+    for runs in (summary.runs[:1], summary.runs[:1] * 2):
+        summary.runs[:] = runs
+        lines = terminal.render(summary, brief=False)
+        [at] = [at for at, line in enumerate(lines) if "Dropped" in line]
+        headings.append(lines[at - 1] == "All these runs")
+    assert headings == [False, True]
+
+
 def edited(change):
     def damage(data):
         content = json.loads(gzip.decompress(data))
