@@ -107,18 +107,19 @@ class Compiles:
         track.recorder.allocators.search()  # so that even a brief run of bare calls has readings
         if state.scope is not None:
             return
-        reason = None
+        reason = title = None
         if state.call is not None and name in state.call[0].aliases:
             callee, args, kwargs = state.call
             name, state.aliases = callee.name, callee.aliases
             # This runs the flattening of the user's own classes, which may refuse.
             with Tolerating(Exception):
+                title = self._history.title(name, callee.function)
                 reason = self._history.reason(name, callee.function, callee.options, args, kwargs)
         elif event == _LAST_STAGE and name in self._names:
             state.aliases = (name,)
         else:
             return
-        state.known = {attributes.COMPILE_FUNCTION: name}
+        state.known = {attributes.COMPILE_FUNCTION: title or name}
         if reason is not None:
             state.known[attributes.COMPILE_REASON] = reason
         text = json.dumps(state.known)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Final, NamedTuple
 
 import jax
+
+from otel_gpu.conventions.xla import NEW_FUNCTION
 
 _MAX_FUNCTIONS: Final = 1024
 _MAX_CHANGES: Final = 3
@@ -83,6 +86,12 @@ def _changes(old: _Signature, new: _Signature) -> Iterator[str]:
     yield from (f"{path} is gone" for path in old.arguments if path not in new.arguments)
 
 
+def _place(function: Any) -> tuple[str, int] | None:
+    """Not the code object: equal ones may come from different files."""
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code else None
+
+
 class History:
     """The last compiled signature of each function.
 
@@ -92,6 +101,16 @@ class History:
 
     def __init__(self) -> None:
         self._last: dict[tuple[str, object], _Signature] = {}
+        self._owners: dict[str, tuple[str, int]] = {}  # of each name
+
+    def title(self, name: str, function: Any) -> str:
+        """With its place, if the name alone would not tell it from another function."""
+        if len(self._owners) >= _MAX_FUNCTIONS:
+            self._owners.clear()
+        place = _place(function)
+        if place is None or (name != "<lambda>" and self._owners.setdefault(name, place) == place):
+            return name
+        return f"{name} ({os.path.basename(place[0])}:{place[1]})"
 
     def reason(
         self,
@@ -102,10 +121,7 @@ class History:
         kwargs: Mapping[str, Any],
     ) -> str | None:
         """Why this call compiles, or `None` if the function has never been compiled."""
-        inner = inspect.unwrap(getattr(function, "func", function))
-        # Not the code object: equal ones may come from different files.
-        code = getattr(inner, "__code__", None)
-        key = name, (code.co_filename, code.co_firstlineno) if code else id(function)
+        key = name, _place(function) or id(function)
         try:
             reference: Callable[[], Any] = weakref.ref(function)
         except TypeError:
@@ -121,7 +137,7 @@ class History:
         if len(changes) > _MAX_CHANGES:
             changes[_MAX_CHANGES:] = [f"and {len(changes) - _MAX_CHANGES} more"]
         if old.function() is not function:
-            changes.insert(0, "a new function object was jitted")
+            changes.insert(0, NEW_FUNCTION)
         return "; ".join(changes) or (
             "no array changed: a static field of a pytree or a JAX setting did, "
             "or JAX's caches were cleared"

@@ -42,8 +42,7 @@ def _arrays(tree: Any) -> list[Any] | None:
     return found
 
 
-def _copy(direction: str, arrays: list[Any]) -> str:
-    size = sum(array.nbytes for array in arrays)
+def _copy(direction: str, size: int) -> str:
     return f'{{"{attributes.DIRECTION}": "{direction}", "{attributes.COPY_BYTES}": {size}}}'
 
 
@@ -52,7 +51,9 @@ def _upload(tree: Any) -> str:
     arrays = _arrays(tree)
     if not arrays or any(type(array) is Array for array in arrays):
         return ""
-    return _copy("host_to_device", arrays)
+    # Unless 64 bits are enabled, JAX narrows them on the host.
+    sizes = (array.size * jax.dtypes.canonicalize_dtype(array.dtype).itemsize for array in arrays)
+    return _copy("host_to_device", sum(sizes))
 
 
 def _download(tree: Any) -> str:
@@ -60,7 +61,7 @@ def _download(tree: Any) -> str:
     if not arrays:
         return ""
     fetched = [a for a in arrays if type(a) is Array and not internals.is_on_host(a)]
-    return _copy("device_to_host", fetched)
+    return _copy("device_to_host", sum(array.nbytes for array in fetched))
 
 
 class _Inside(threading.local):

@@ -7,6 +7,8 @@ from otel_gpu.conventions.registry import under
 _xla = under("Device work and operators from XLA's profiler")
 MODULE = _xla("gpu.xla.module", "The compiled program, such as `jit_train_step`.")
 OPERATION = _xla("gpu.xla.operation", "The HLO operation.")
+# How a recompilation's reason begins when the function is not the object that was compiled.
+NEW_FUNCTION = "a new function object was jitted"
 
 
 def source(module: str, operation: str) -> dict[str, str]:

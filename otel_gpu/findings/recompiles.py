@@ -6,6 +6,7 @@ import numpy as np
 
 from otel_gpu.conventions import attributes as names
 from otel_gpu.conventions import findings as evidence
+from otel_gpu.conventions.xla import NEW_FUNCTION
 from otel_gpu.findings import words
 from otel_gpu.findings.review import Found, Review
 from otel_gpu.kinds import SpanType
@@ -13,6 +14,8 @@ from otel_gpu.kinds import SpanType
 # One recompilation makes shapes dynamic, and another serves evaluation.
 _TOO_MANY = 3
 _MAX_FUNCTIONS = 1024
+_FIX_SHAPES = "Pad inputs to a few fixed shapes, or mark what varies as dynamic."
+_JIT_ONCE = "Jit it once and keep the result, and pass what varies as an argument."
 
 
 class Recompiles:
@@ -37,7 +40,7 @@ class Recompiles:
                     "recompile",
                     f"{function} has been recompiled {count} times, for {words.duration(time)} "
                     f"in all. The last reason: {str(reason)[:300].rstrip('.')}.",
-                    "Pad inputs to a few fixed shapes, or mark what varies as dynamic.",
+                    _JIT_ONCE if str(reason).startswith(NEW_FUNCTION) else _FIX_SHAPES,
                     int(scopes.end[row]),
                     {
                         names.COMPILE_FUNCTION: function,

@@ -131,6 +131,19 @@ def test_recompiling_is_a_finding_only_when_it_goes_on(times, kinds):
     assert all("size mismatch at index 0" in finding.message for finding in run.findings)
 
 
+@pytest.mark.parametrize(
+    ("reason", "advice"),
+    [("x changed from f[1] to f[2]", "Pad"), ("a new function object was jitted; x is new", "Jit")],
+)
+def test_the_advice_on_recompiling_fits_the_reason(reason, advice):
+    def step(script, number, start):
+        why = {"gpu.compile.function": "f", "gpu.compile.reason": reason}
+        script.scope(SpanType.COMPILE, "compile f", start + 1, start + 40 * MS, attributes=why)
+        return healthy(script, number, start)
+
+    assert [finding.next_step[:3] for finding in play(step, steps=5).findings] == [advice]
+
+
 def test_a_device_leak_says_how_many_steps_are_left():
     script = Script()
     script.add("devices", {0: Device(capacity=10 * GIB)})

@@ -97,6 +97,16 @@ def recompiles():
 
 
 @part
+def namesakes():
+    def double(x):
+        return x + x
+
+    halve = jit(lambda x: x / 2)
+    negate = jit(lambda x: -x)
+    return jit(double)(halve(negate(X)))
+
+
+@part
 def replicas():
     mesh = Mesh(np.array(jax.devices())[[2, 0, 3, 1]], ("rows",))
     sharded = jax.device_put(X, NamedSharding(mesh, PartitionSpec("rows")))
@@ -112,7 +122,7 @@ def ahead_of_time():
 
 @part
 def transfers():
-    placed = jax.device_put({"a": X, "b": [X[0]]})
+    placed = jax.device_put({"a": X, "b": [X[0].astype(np.float64)]})
     jax.block_until_ready(placed)
     placed["a"].block_until_ready()
     return jax.device_get(placed), float(jax.device_put(np.float32(2)))

@@ -110,6 +110,14 @@ def test_a_recompilation_says_why(telemetry):
     ]
 
 
+def test_functions_that_share_a_name_are_told_apart_by_their_place(telemetry):
+    titles = [span["gpu.compile.function"] for span in within(telemetry, "namesakes", "compile")]
+    assert [title.split(":")[0] for title in titles] == [
+        f"{name} (scenarios.py" for name in ("<lambda>", "<lambda>", "double")
+    ]
+    assert len(set(titles)) == 3
+
+
 def test_each_replica_has_its_device(telemetry):
     calls = within(telemetry, "replicas", "call")
     order = [2, 0, 3, 1]
