@@ -86,7 +86,7 @@ COLLECTIVE_WAIT = metric(
     "dl.collective.wait",
     "counter",
     "s",
-    "Time that steps spent in collectives. The rank that the others wait for has the least.",
+    "Time in collectives, in and between steps. The rank that the others wait for has the least.",
 )
 COLLECTIVE_SEQUENCE = metric(
     "dl.collective.sequence",

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import re
+import zlib
 from typing import NamedTuple
 
 import numpy as np
 
-from otel_gpu.arrays import among, combine, factorize
+from otel_gpu.arrays import among, combine, factorize, total_by
 from otel_gpu.batch import Process
 from otel_gpu.conventions import attributes as names
 from otel_gpu.conventions import findings as evidence
@@ -29,7 +30,7 @@ _MAX_SORTS = 256
 # An outlier takes this many times the median, and is beyond it by this many times the usual
 # spread and by more than a garbage collection or a busy machine's scheduler explains.
 _TIMES_MEDIAN, _TIMES_SPREAD, _LEAST_EXCESS_NS = 2, 4, 250_000_000
-_COUNTED = (SpanType.DATA, SpanType.FORWARD, SpanType.BACKWARD, SpanType.OPTIMIZER)
+_COUNTED = (SpanType.DATA, SpanType.FORWARD, SpanType.BACKWARD, SpanType.OPTIMIZER, SpanType.CALL)
 _OTHER, _COLLECTIVES = "other code", "collective kernels"
 _DEVICE_PARTS = {"compute": "GPU compute", "communication": _COLLECTIVES, "copies": "copies"}
 _OPEN_IT = "Open its trace, which has all that was recorded, and compare it with a neighbour."
@@ -42,6 +43,23 @@ def _size_class(attributes: str) -> int:
     shape = str(parse_attributes(attributes).get(names.INPUT_SHAPE, ""))
     sizes = [int(size) for size in re.findall(r"[0-9]{1,18}", shape)]
     return 1 + round(4 * math.log2(max(math.prod(sizes), 1))) if sizes else 0
+
+
+def _make_up(review: Review) -> Ints:
+    """A number for what each step consists of: other models, or more fetches, give another."""
+    release, figures = review.release, review.figures
+    scopes, count = release.scopes, len(figures.steps)
+    rows = np.flatnonzero((figures.of_scope >= 0) & among(scopes.type, _COUNTED))
+    examples, group = factorize(scopes.name[rows])
+    texts = (release.name(row).encode(errors="replace") for row in rows[examples].tolist())
+    sums = total_by(
+        figures.of_scope[rows], np.fromiter(map(zlib.crc32, texts), np.int64)[group], count
+    )
+    # Timed on the host, a step that waits for the device pays for all those that ran ahead.
+    waiting = np.append(figures.of_scope, -1)[release.wait_owner]
+    waits = np.bincount(waiting[waiting >= 0], minlength=count)
+    make_up: Ints = sums + waits * (figures.steps.compute == UNKNOWN)
+    return make_up
 
 
 def _length(steps: StepRows) -> Ints:
@@ -141,9 +159,7 @@ class SlowSteps:
         scopes, steps, strings = release.scopes, figures.steps, release.strings.values
         if not len(steps):
             return []
-        # A step with an evaluation inside, or the first fetch of an epoch, has more phases.
-        inside = np.flatnonzero((figures.of_scope >= 0) & among(scopes.type, _COUNTED))
-        phases = np.bincount(figures.of_scope[inside], minlength=len(steps))
+        make_up = _make_up(review)
         calls = np.flatnonzero((figures.of_scope >= 0) & (scopes.attributes != 0))
         examples, group = factorize(scopes.attributes[calls])
         classes = [
@@ -154,9 +170,9 @@ class SlowSteps:
 
         found = []
         fair = ~steps.failed & ~self._coverage.disturbed(steps.start, steps.end)
-        examples, group = factorize(combine(steps.name, size, phases))
+        examples, group = factorize(combine(steps.name, size, make_up))
         for position, example in enumerate(examples.tolist()):
-            sort = (strings[steps.name[example]], int(size[example]), int(phases[example]))
+            sort = (strings[steps.name[example]], int(size[example]), int(make_up[example]))
             found += self._review_sort(review, sort, np.flatnonzero((group == position) & fair))
         while len(self._history) > _MAX_SORTS:
             del self._history[next(iter(self._history))]

@@ -62,14 +62,15 @@ def profile(steps: StepRows, fewest: int = FEWEST_STEPS) -> Profile | None:
     length = steps.end - steps.start
     period = np.maximum(np.append(np.diff(steps.start), length[-1]), length)
     columns = {"period": period, "data": _smoothed(steps.data)}
-    measured = steps.communication != UNKNOWN
+    measured, after = steps.communication != UNKNOWN, np.append(steps.waited_before[1:], 0)
+    communication = (steps.communication + after)[measured]
     host = {
         "optimizer": steps.optimizer,
-        _BETWEEN: period - sum(vars(steps)[phase] for phase in PHASES),
+        _BETWEEN: np.maximum(period - after - sum(vars(steps)[phase] for phase in PHASES), 0),
         "forward": steps.forward + steps.call,
     }
-    if measured.sum() >= fewest and steps.communication[measured].any():
-        columns |= {_GPU: steps.compute[measured], "wait": steps.communication[measured]}
+    if measured.sum() >= fewest and communication.any():
+        columns |= {_GPU: steps.compute[measured], "wait": communication}
         columns |= {**host, "backward": steps.backward}
         waited = columns["wait"]
     elif (steps.allocated != UNKNOWN).any():
@@ -77,8 +78,8 @@ def profile(steps: StepRows, fewest: int = FEWEST_STEPS) -> Profile | None:
         waited = columns["wait"] = period - steps.data
     else:
         # DDP waits inside `backward`, and for its buffers, inside `forward`.
-        columns |= {**host, "backward": steps.backward, "wait": steps.collective}
-        columns["hidden wait"] = steps.collective + steps.backward
+        columns |= {**host, "backward": steps.backward, "wait": steps.collective + after}
+        columns["hidden wait"] = columns["wait"] + steps.backward
         waited = columns["hidden wait"] + host["forward"]
     columns["wait for data"] = _smoothed(waited)
     return {

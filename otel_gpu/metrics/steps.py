@@ -41,7 +41,8 @@ def add_steps(series: Series, steps: Steps) -> None:
             labels = ((names.PHASE, phase),)
             _observe(series, metrics.PHASE_DURATION, labels, rows, time, training & (time > 0))
         # A NCCL call returns at once, and its kernel does the waiting.
-        waited = int(np.maximum(rows.collective, rows.communication)[training].sum())
+        waits = np.maximum(rows.collective, rows.communication) + rows.waited_before
+        waited = int(waits[training].sum())
         if waited:
             series.add(metrics.COLLECTIVE_WAIT, (), waited / 1e9)
     for name in np.unique(rows.name[~training]).tolist():

@@ -45,6 +45,8 @@ class StepRows(Traced):
     checkpoint = Column(np.int64)
     call = Column(np.int64)
 
+    waited_before = Column(np.int64)  # in collectives, since the end of the last training step
+
     # Device time, unknown unless kernels were captured throughout. The first four add up to the
     # time that the device was this step's.
     compute = Column(np.int64, UNKNOWN)

@@ -10,6 +10,7 @@ from otel_gpu.arrays import total_by
 from otel_gpu.kinds import UNKNOWN, Flag, SpanType
 from otel_gpu.output.steps import PHASES, StepRows
 from otel_gpu.pipeline import forest, intervals
+from otel_gpu.pipeline.gaps import Gaps
 from otel_gpu.pipeline.release import Release
 from otel_gpu.pipeline.totals import Totals
 from otel_gpu.table import Ints, Mask, Rows
@@ -36,6 +37,7 @@ class Breakdown:
     def __init__(self) -> None:
         self._device_free = UNKNOWN  # when the work of the steps so far ended
         self._phases_so_far: dict[int, Ints] = {}  # of steps that are still open, by span
+        self._gaps = Gaps()
 
     def measure(self, release: Release, totals: Totals) -> Figures:
         scopes, up = release.scopes, release.up
@@ -55,6 +57,7 @@ class Breakdown:
             failed=heads.flags & Flag.FAILED != 0,
         )
         steps.kernels = np.where(totals.covered[rows], totals.kernels[rows], UNKNOWN)
+        self._gaps.measure(release, head < 0, steps)
         figures = Figures(steps, rows, position[head], np.zeros(len(release.waits), np.int64))
         known = totals.covered[rows] & ~heads.streamed & ~totals.incomplete[rows]
         if known.any():

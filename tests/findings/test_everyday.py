@@ -64,6 +64,25 @@ def test_the_step_in_which_a_host_waits_for_its_backlog_is_not_slow():
     assert play(step, steps=60).findings == []
 
 
+@pytest.mark.parametrize("unusual", ["model", "calls", "wait", None])
+def test_a_step_that_does_other_work_is_compared_only_with_its_like(unusual):
+    """A generator's among a critic's, one with an evaluation, or one that waits for a backlog."""
+
+    def step(script, number, start):
+        rare = number % 20 == 19
+        end = start + (SECOND if rare else 5 * MS)
+        script.scope(SpanType.STEP, "step", start, end, number=number)
+        name = "forward G" if rare and unusual == "model" else "forward D"
+        script.scope(SpanType.FORWARD, name, start, start + MS)
+        if rare and unusual == "calls":
+            script.scope(SpanType.CALL, "evaluate", start + MS, end)
+        if rare and unusual == "wait":
+            synchronise(script, start + MS, end)
+        return end
+
+    assert play(step, 30, [Script(captured=False)]).kinds() == ["slow_step"] * (not unusual)
+
+
 def test_a_slow_step_early_in_a_job_is_found():
     run = play(lambda s, n, t: healthy(s, n, t, (9 if n == 5 else 1) * SECOND), steps=12)
     assert [(f.kind, f.evidence["dl.iteration"]) for f in run.findings] == [("slow_step", 5)]
@@ -120,6 +139,38 @@ def test_a_rank_whose_workers_stall_together_now_and_then_is_the_straggler(steps
     found = play(step, steps, ranks(2, captured=False)).findings
     [straggler] = [finding for finding in found if finding.kind == "straggler"]
     assert (straggler.rank, straggler.evidence["dl.phase"]) == (1, "data")
+
+
+@pytest.mark.parametrize("captured", [False, True], ids=["gloo", "nccl"])
+@pytest.mark.parametrize("phase", ["forward", "optimizer", "other code"])
+def test_a_rank_that_waits_in_a_collective_between_steps_is_no_straggler(captured, phase):
+    """As when weights or the loss are averaged after the update."""
+
+    def step(script, number, start):
+        def length(part):
+            return (70 if script.process.rank == 1 and part == phase else 10) * MS
+
+        updating = start + length("forward")
+        end, met = updating + length("optimizer"), start + 91 * MS
+        script.scope(SpanType.STEP, "step", start, end, number=number)
+        script.scope(SpanType.FORWARD, "forward Net", start, updating)
+        script.scope(SpanType.OPTIMIZER, "optimizer SGD", updating, end)
+        asked = end + length("other code")
+        script.scope(SpanType.COLLECTIVE, "all_reduce", asked, asked + US if captured else met)
+        if captured:
+            script.kernel("gemm", start, 5 * MS)
+            script.kernel(NCCL, asked, met - asked - US)
+        return met + MS
+
+    run = play(step, 41, ranks(2, captured=captured))
+    found = [(each.kind, each.rank, each.evidence["dl.phase"]) for each in run.findings]
+    assert found == [("straggler", 1, phase)]
+    waits = {
+        point.attributes["dl.rank"]: point.value
+        for point in run.points
+        if point.metric.name == "dl.collective.wait"
+    }
+    assert waits == pytest.approx({0: 40 * 0.061, 1: 40 * 0.001}, abs=0.001)
 
 
 @pytest.mark.parametrize("at", range(3, 12))
