@@ -65,10 +65,10 @@ class Compiled:
                 return None
             calls.state().room, frames_before = 0, thread.optimizer_frames
             modules = (m for m in (bound, *args[:1]) if isinstance(m, torch.nn.Module))
-            trains = bool(calls.optimizers) and torch.is_grad_enabled()
-            trains = trains and all(module.training for module in modules)
+            gradients = torch.is_grad_enabled()
+            trains = bool(calls.optimizers) and gradients and all(m.training for m in modules)
             shape = names.first_shape(args, kwargs)
-            return track.steps.forward(name, trains, SpanType.CALL, 0, shape)
+            return track.steps.forward(name, trains, SpanType.CALL, 0, shape, gradients)
 
         def end(scope: Scope, error: BaseException | None) -> None:
             nonlocal updates

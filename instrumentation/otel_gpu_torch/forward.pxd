@@ -17,5 +17,5 @@ cdef class Forwards:
     cdef dict _plain
     cdef object _kinds, _layers
 
-    @cython.locals(track=Track, flags=word, trains=bint, name=str)
+    @cython.locals(track=Track, flags=word, trains=bint, gradients=bint, name=str)
     cpdef begin(self, module, tuple args, dict kwargs, Py_ssize_t room)

@@ -137,7 +137,8 @@ class Forwards:
                 and getattr(module, "training", False)
                 and (_grad_enabled() or private.in_autograd_function())
             )
-            return track.steps.forward(name, trains, _FORWARD, flags, shape)  # type: ignore[arg-type]
+            gradients = not trains and _grad_enabled()
+            return track.steps.forward(name, trains, _FORWARD, flags, shape, gradients)  # type: ignore[arg-type]
         except BaseException as fault:
             self._plain.clear()
             self._calls.fail(PART, fault)

@@ -32,7 +32,7 @@ class Training:
 
         def begin(track: Track, args: Arguments, kwargs: Keywords) -> Scope:
             calls.mute()
-            return track.steps.fetch("data start", starts=True)
+            return track.steps.fetch("data start", starts=id(args[0]))
 
         calls.span("recording fetches", torch.utils.data.DataLoader, "__iter__", begin)
 

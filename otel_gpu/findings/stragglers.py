@@ -63,16 +63,17 @@ def profile(steps: StepRows, fewest: int = FEWEST_STEPS) -> Profile | None:
     period = np.maximum(np.append(np.diff(steps.start), length[-1]), length)
     columns = {"period": period, "data": _smoothed(steps.data)}
     measured, after = steps.communication != UNKNOWN, np.append(steps.waited_before[1:], 0)
-    communication = (steps.communication + after)[measured]
+    within = steps.communication[measured]
     host = {
         "optimizer": steps.optimizer,
         _BETWEEN: np.maximum(period - after - sum(vars(steps)[phase] for phase in PHASES), 0),
         "forward": steps.forward + steps.call,
     }
-    if measured.sum() >= fewest and communication.any():
-        columns |= {_GPU: steps.compute[measured], "wait": communication}
+    if measured.sum() >= fewest and (within.any() or np.median(after)):
+        columns |= {_GPU: steps.compute[measured], "wait": within + after[measured]}
         columns |= {**host, "backward": steps.backward}
-        waited = columns["wait"]
+        # With no collective kernel in its steps, as on gloo, a rank may wait for data anywhere.
+        waited = columns["wait"] if within.any() else period - steps.data
     elif (steps.allocated != UNKNOWN).any():
         # On a device whose kernels we do not see, a rank may do its waiting in any other phase.
         waited = columns["wait"] = period - steps.data

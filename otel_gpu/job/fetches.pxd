@@ -1,6 +1,6 @@
 cimport cython
 
-from otel_gpu.compiled.primitives cimport nanoseconds
+from otel_gpu.compiled.primitives cimport nanoseconds, word
 from otel_gpu.job.scope cimport Scope
 
 cdef nanoseconds _HELD_NS, _GAP_NS
@@ -11,13 +11,14 @@ cdef Py_ssize_t _MAX_WAITING
 cdef class Fetches:
     cdef readonly list waiting
     cdef Py_ssize_t _batches
-    cdef list _lent
-    cdef Scope _borrower, _first, _latest
+    cdef bint _repeated
+    cdef list _lent, _loaders
+    cdef Scope _borrower, _trainable, _latest
     cdef object _first_name, _latest_name
 
-    cpdef add(self, Scope fetch, bint starts)
+    cpdef add(self, Scope fetch, word starts)
     cpdef clear(self)
-    cpdef lend(self, Scope call, name)
+    cpdef lend(self, Scope call, name, bint gradients)
 
     @cython.locals(fetches=list, borrower=Scope, latest=Scope, first=Scope, now=nanoseconds)
     cpdef list take(self)

@@ -21,23 +21,27 @@ class Fetches:
     def __init__(self) -> None:
         self.waiting: list[Scope] = []
         self._batches = 0  # asked for since an iterator was last made
+        self._loaders: list[int] = []  # those whose iterators were made for the waiting fetches
         self._lent: list[Scope] = []
         self._borrower: Scope | None = None
         # Inference calls in a row, such as an encoder's and a decoder's. A repeat begins a new row.
-        self._first: Scope | None = None
         self._latest: Scope | None = None
         self._first_name = self._latest_name = ""
+        self._repeated = False
+        self._trainable: Scope | None = None  # the first of the row that had gradients on
 
-    def add(self, fetch: Scope, starts: bool) -> None:
-        if len(self.waiting) >= _MAX_WAITING or (starts and self._moves_on(fetch)):
+    def add(self, fetch: Scope, starts: int) -> None:
+        if len(self.waiting) >= _MAX_WAITING or (starts and self._moves_on(fetch, starts)):
             self.waiting.clear()
+        if starts:
+            self._loaders = [*self._loaders, starts] if self.waiting else [starts]
         self._batches = 0 if starts else self._batches + 1
-        self._borrower = self._first = self._latest = None
+        self._borrower = self._trainable = self._latest = None
         self.waiting.append(fetch)
 
-    def _moves_on(self, start: Scope) -> bool:
-        """Whether the fetches so far were a look at the data, and no `next(iter(loader))`."""
-        if self._batches == 1 and self.waiting:
+    def _moves_on(self, start: Scope, loader: int) -> bool:
+        """Whether the fetches so far were a look at the data, and no `next(iter(other))`."""
+        if self._batches == 1 and self.waiting and loader not in self._loaders:
             return start.start - self.waiting[-1].ended >= _GAP_NS
         return self._batches > 0
 
@@ -55,11 +59,7 @@ class Fetches:
         """Those belong to a step that ended then."""
         self.waiting = [fetch for fetch in self.waiting if fetch.start >= time]
 
-    def time(self) -> int:
-        """How long those that wait took."""
-        return sum([fetch.ended - fetch.start for fetch in self.waiting])
-
-    def lend(self, call: Scope, name: str) -> None:
+    def lend(self, call: Scope, name: str, gradients: bool) -> None:
         """Put them under an inference call, which may yet turn out to be part of a step."""
         if self.waiting:
             # One in another context may be another request's.
@@ -67,30 +67,34 @@ class Fetches:
             self._borrower = call
             for fetch in self._lent:
                 fetch.move(call.span, 0)
-        if self._first is None or name in (self._first_name, self._latest_name):
-            self._first, self._first_name = call, name
+        if self._latest is None or name in (self._first_name, self._latest_name):
+            self._first_name, self._trainable = name, None
+            self._repeated = self._latest is not None
+        if gradients and self._trainable is None:
+            self._trainable = call
         self._latest, self._latest_name = call, name
 
     def calls_began(self) -> int:
         """When the calls that a backward follows began, or 0. Ask before `take`."""
         now = monotonic_ns()
-        for call in (self._first, self._latest):
-            free = call is not None and not (call.trace or call.parent)
-            if call is not None and free and now - call.ended < _GAP_NS:
+        for call in () if self._trainable is None else (self._trainable, self._latest):
+            if call is not None and not (call.trace or call.parent) and now - call.ended < _GAP_NS:
                 return call.start if now - call.start < _HELD_NS else 0
         return 0
 
     def take(self) -> list[Scope]:
         """Those that feed what begins now. A frozen teacher or encoder may have run in between."""
         fetches, borrower, latest = self.waiting, self._borrower, self._latest
-        self._borrower = self._first = self._latest = None
+        self._borrower = self._trainable = self._latest = None
         if not fetches and borrower is None:
             return fetches
         self.clear()
         now = monotonic_ns()
         if borrower is not None and latest is not None and not (borrower.trace or borrower.parent):
             fresh = bool(self._lent) and now - self._lent[-1].ended < _HELD_NS
-            return self._lent if fresh and now - (latest.ended or now) < _GAP_NS else []
+            # A model that ran again and again was evaluating or sampling, unless it was quick.
+            since = borrower.start if self._repeated else latest.ended or now
+            return self._lent if fresh and now - since < _GAP_NS else []
         first = fetches[0] if fetches else None
         if first is None or now - first.ended < _HELD_NS:  # the rest are later still
             return fetches

@@ -224,7 +224,12 @@ class Recorder:
 
     def number_step(self, step: Scope, given: int | None) -> int:
         """Give a new step its ids, and return its iteration as a word. `given` lies in ±2**62."""
-        step_ids = self._step_ids or self._new_step_ids()
+        step_ids = self._step_ids
+        if step_ids is None:
+            with self._lock:
+                step_ids = self._step_ids = self._step_ids or StepIds(
+                    ranks.standing(self.variables()), self.config.run_id
+                )
         # As in `new_span`, no other thread can run until both counts have been stored and read.
         iteration = self._iteration + 1 if given is None else given
         if iteration <= self._iteration:
@@ -232,18 +237,6 @@ class Recorder:
         self._iteration = iteration
         step_ids.give(step, iteration & _WORD, self._lap)
         return iteration & _WORD
-
-    def number_part(self, step: Scope, iteration: int, part: int) -> None:
-        """Give its ids to a step that takes up the iteration of an earlier one."""
-        step_ids = self._step_ids or self._new_step_ids()
-        step_ids.give(step, iteration, self._lap + (part << 32) & _WORD)
-
-    def _new_step_ids(self) -> StepIds:
-        with self._lock:
-            self._step_ids = step_ids = self._step_ids or StepIds(
-                ranks.standing(self.variables()), self.config.run_id
-            )
-        return step_ids
 
     def describe_device(self, index: int, **fields: str | int | None) -> None:
         """Record what is known of a device, under the field names of `batch.Device`."""

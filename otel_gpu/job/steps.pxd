@@ -20,20 +20,22 @@ cdef class Steps:
     cdef Fetches _fetches
     cdef Scope _step, _last_call
     cdef readonly bint watching
-    cdef bint _searched, _explicit, _measured, _updated, _had_forward, _paused, _accumulated
-    cdef nanoseconds _next_boundary
-    cdef word _optimizer, _iteration, _part
-    cdef object _more_optimizers
+    cdef bint _searched, _explicit, _measured, _updated, _had_forward, _paused, _after_backward
+    cdef nanoseconds _next_boundary, _busy_until
+    cdef word _optimizer, _iteration
+    cdef object _more_optimizers, _models
     cdef object _boundaries, _memory, _tokens
 
     @cython.locals(step=Scope)
     cdef bint _delimited(self) except -1
 
     @cython.locals(track=Track, scope=Scope, loose=bint)
-    cpdef Scope fetch(self, name, bint starts=*)
+    cpdef Scope fetch(self, name, word starts=*)
 
     @cython.locals(track=Track, scope=Scope)
-    cpdef Scope forward(self, name, bint trains, word span_type=*, word flags=*, attributes=*)
+    cpdef Scope forward(
+        self, name, bint trains, word span_type=*, word flags=*, attributes=*, bint gradients=*
+    )
 
     cpdef Scope backward(self, Py_ssize_t optimizers, name=*)
     cpdef Scope optimizer(self, name, word identity)
@@ -49,7 +51,7 @@ cdef class Steps:
 
     cpdef call_ended(self, Scope scope, error)
 
-    @cython.locals(track=Track, step=Scope)
+    @cython.locals(track=Track, step=Scope, fetch=Scope)
     cdef _reopen(self)
 
     @cython.locals(track=Track, step=Scope, goes_on=bint)

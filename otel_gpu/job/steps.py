@@ -6,11 +6,13 @@ fetch or forward. So each one ends the step provisionally, and a further one reo
 A loop may also leave off before the update, as at the end of an epoch. That pauses the step, which
 is ended provisionally too. If the loop does not go on at once, the rest is another step, with the
 same iteration: one rank may evaluate in between while the others go on, and all must count alike.
+That step has a trace of its own, since no rank knows whether the others have split theirs.
 """
 
 from __future__ import annotations
 
 import contextlib
+import os
 from typing import TYPE_CHECKING, Any, Final
 
 from otel_gpu.compiled.primitives import lookup, monotonic_ns, value_of
@@ -58,8 +60,10 @@ class Steps:
         self._updated = False  # whether the open call completes the step
         self._had_forward = False
         self._paused = False  # which outlasts the step, for the next to take up its iteration
-        self._accumulated = False  # whether it was paused straight after a backward
-        self._iteration = self._part = 0
+        self._busy_until = 0  # while paused: when the last fetch or model call ended
+        self._models: set[str] = set()  # ... and the inference calls made
+        self._after_backward = False  # with no training forward or update since
+        self._iteration = 0
         self._optimizer = 0  # the first to have stepped in it, if any
         self._more_optimizers: set[int] | None = None  # most steps need no set
         self._last_call: Scope | None = None  # of the step, other than a fetch
@@ -72,13 +76,13 @@ class Steps:
         step = value_of(_user_step) if self._track.recorder.has_user_scopes else None
         return step is not None and not step.ended
 
-    def fetch(self, name: str, starts: bool = False) -> Scope:
-        """Wait for data. `starts` says that this makes an iterator, and takes no batch."""
+    def fetch(self, name: str, starts: int = 0) -> Scope:
+        """Wait for data. With `starts`, a loader's identity, only make its iterator."""
         track = self._track
         if self._step is not None and track.step is None and not self._paused:
             self.finish()
         elif starts:
-            self._pause(ran_out=False)
+            self._pause()
         loose = not (track.calls or self._explicit or self._delimited())
         scope = track.open(_DATA, name, 0, "", not loose)
         if loose:
@@ -93,13 +97,19 @@ class Steps:
         span_type: int = _FORWARD,
         flags: int = 0,
         attributes: str = "",
+        gradients: bool = False,
     ) -> Scope:
-        """Run a model. With `trains` it opens a step; otherwise it joins one, or is inference."""
+        """Run a model. With `trains` it opens a step; otherwise it joins one, or is inference.
+
+        With `gradients`, a backward may yet show that it trained.
+        """
         track = self._track
-        if self._paused and trains and self._goes_on():
-            self._reopen()
+        if self._paused and self._step is not None and not track.calls:
+            self._forward_in_pause(name, trains)
+        if trains:
+            self._after_backward = False
         if track.step is None:
-            if self._step is not None:
+            if self._step is not None and (trains or not self._paused):
                 self.finish()
             if trains and not self._delimited():
                 self._begin()
@@ -112,7 +122,7 @@ class Steps:
             scope = track.open(span_type, name, flags, attributes)
         if track.calls == 1:
             if track.step is None:
-                self._fetches.lend(scope, name)
+                self._fetches.lend(scope, name, gradients)
             elif self._fetches.waiting:
                 self._fetches.clear()
         return scope
@@ -132,6 +142,7 @@ class Steps:
             stepped = bool(self._optimizer) + len(self._more_optimizers or ())
             self._join(self._had_forward and stepped < optimizers, after_calls=True)
         self._updated |= not optimizers
+        self._after_backward = True
         return self.measured(_BACKWARD, name, _DELEGATES)
 
     def optimizer(self, name: str, identity: int) -> Scope:
@@ -144,7 +155,7 @@ class Steps:
         elif identity != self._optimizer:
             self._more_optimizers = self._more_optimizers or set()
             self._more_optimizers.add(identity)
-        self._updated = True
+        self._updated, self._after_backward = True, False
         return self.measured(_OPTIMIZER, name)
 
     def updated(self) -> None:
@@ -170,12 +181,12 @@ class Steps:
         return scope
 
     def discard_gradients(self) -> None:
-        """Gradients were cleared: straight after a backward, the update was skipped."""
+        """Gradients were cleared: after a backward, the update was skipped."""
         last = self._last_call
-        if self._paused:
-            self._paused = not self._accumulated
-        elif last is not None and last.span_type == _BACKWARD and not self._track.calls:
-            self._end_provisionally(last.ended)
+        if self._after_backward and not self._track.calls:
+            self._paused = False
+            if last is not None:
+                self._end_provisionally(last.ended)
 
     def settle(self) -> None:
         """A step that has had its optimizer call is to have no other."""
@@ -247,13 +258,16 @@ class Steps:
         if scope.span_type == _DATA:
             if error is not None:
                 ran_out = not describe_error(error)
-                if ran_out and self._pause(ran_out) and scope.up is self._step:
+                if ran_out and self._pause() and scope.up is self._step:
                     scope.up = None
                 self._fetches.failed(scope, ran_out)
         elif self._track.step is not None:
             self._last_call = scope
         if self._track.step is None:
-            self.watching = False
+            self.watching = self._paused and self._step is not None
+            if self.watching and scope.span_type in (_DATA, _FORWARD, SpanType.CALL):
+                self._end_if_idle(scope.start)
+                self._busy_until = scope.ended
         elif self._explicit:
             return
         elif error is not None and describe_error(error):
@@ -261,25 +275,28 @@ class Steps:
         elif self._updated:
             self._end_provisionally(scope.ended)
 
-    def _pause(self, ran_out: bool) -> bool:
+    def _pause(self) -> bool:
         """A loader has run out, or is starting. Gives whether that has paused a step."""
         track, last = self._track, self._last_call
         if track.step is None or last is None or track.calls or self._explicit:
             return False
-        accumulated = last.span_type == _BACKWARD
-        # A step may take its second input from a new iterator.
-        if not (accumulated or ran_out) and monotonic_ns() - last.ended < GAP_NS:
-            return False
         self._end_provisionally(last.ended)
-        self._paused, self._accumulated = True, accumulated
+        self._paused, self._busy_until, self._models = True, last.ended, set()
         return True
 
-    def _goes_on(self) -> bool:
-        """Whether a paused step has done little since but fetch more to accumulate."""
-        if self._step is None or not self._accumulated or self._delimited():
-            return False
-        waited = monotonic_ns() - self._step.ended
-        return waited < HELD_NS and waited - self._fetches.time() < GAP_NS
+    def _end_if_idle(self, now: int) -> None:
+        step = self._step
+        if step is not None and (now - self._busy_until >= GAP_NS or now - step.ended >= HELD_NS):
+            self.finish()
+
+    def _forward_in_pause(self, name: str, trains: bool) -> None:
+        """A frozen model runs once before training goes on. An evaluation runs its model again."""
+        self._end_if_idle(monotonic_ns())
+        if self._delimited() or (name in self._models and not trains):
+            self.finish()
+        elif trains:
+            self._reopen()
+        self._models.add(name)
 
     def _reopen(self) -> None:
         track, step = self._track, self._step
@@ -287,7 +304,9 @@ class Steps:
             step.ended, track.step, self.watching, self._paused = 0, step, True, False
             if step.written:
                 track.buffer.end(OPEN, step.span)
-            self._fetches.clear()
+            for fetch in self._fetches.take():
+                if fetch.parent:  # otherwise, the step encloses it
+                    fetch.move(step.span, 0)
 
     def _join(self, same_step: bool, after_calls: bool) -> None:
         """With `after_calls`, the inference calls just made were a new step's forward."""
@@ -312,10 +331,10 @@ class Steps:
         fetches = self._fetches.take()
         step = Scope()
         if self._paused:
-            self._part, self._paused = self._part + 1, False
-            recorder.number_part(step, self._iteration, self._part)
+            step.span, step.parent, self._paused = recorder.new_span(), 0, False
+            step.trace = int.from_bytes(os.urandom(16), "big") | 1
         else:
-            self._iteration, self._part = recorder.number_step(step, iteration), 0
+            self._iteration = recorder.number_step(step, iteration)
         step.track, step.span_type, step.ended, step.step = track, _STEP, 0, step
         step.flags = flags | _FOLLOWER if step.parent else flags
         step.up = step.previous = step.token = None
@@ -354,7 +373,7 @@ class Steps:
 
     def _begin(self, iteration: int | None = None, start: int = 0) -> Scope:
         step = self._track.step = self._step = self._open_step(iteration, 0, start)
-        self._had_forward = self._updated = False
+        self._had_forward = self._updated = self._after_backward = False
         self._last_call, self.watching = None, True
         self._optimizer, self._more_optimizers = 0, None
         self._measured = bool(self._allocators.sources) and self._allocators.affordable()

@@ -57,7 +57,7 @@ class Breakdown:
             failed=heads.flags & Flag.FAILED != 0,
         )
         steps.kernels = np.where(totals.covered[rows], totals.kernels[rows], UNKNOWN)
-        self._gaps.measure(release, head < 0, steps)
+        self._gaps.measure(release, head < 0, steps, heads.thread)
         figures = Figures(steps, rows, position[head], np.zeros(len(release.waits), np.int64))
         known = totals.covered[rows] & ~heads.streamed & ~totals.incomplete[rows]
         if known.any():

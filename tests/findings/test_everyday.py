@@ -8,7 +8,7 @@ import pytest
 from otel_gpu.batch import Device, Mark
 from otel_gpu.kinds import Flag, LaunchKind, SpanType
 from tests.findings.plays import GIB, MIB, NCCL, healthy, play, ranks
-from tests.support.scenario import MAIN, MS, SECOND, US, Run, Script
+from tests.support.scenario import MAIN, MS, SECOND, US, WORKER, Run, Script
 
 
 def synchronise(script, start, end):
@@ -171,6 +171,32 @@ def test_a_rank_that_waits_in_a_collective_between_steps_is_no_straggler(capture
         if point.metric.name == "dl.collective.wait"
     }
     assert waits == pytest.approx({0: 40 * 0.061, 1: 40 * 0.001}, abs=0.001)
+
+
+def test_another_threads_collectives_between_steps_are_no_wait():
+    def step(script, number, start):
+        end = healthy(script, number, start)
+        script.scope(SpanType.COLLECTIVE, "all_reduce", end + US, end + 9 * MS, thread=WORKER)
+        script.kernel(NCCL, end + US, 8 * MS, thread=WORKER)
+        return end + 10 * MS
+
+    assert "dl.collective.wait" not in {point.metric.name for point in play(step, 30).points}
+
+
+@pytest.mark.parametrize("every", [1, 25])
+def test_a_barrier_hides_no_straggler_whose_waits_have_no_kernels(every):
+    """As with gloo on GPUs."""
+    inner = gloo(lambda rank, number: 60 * MS * rank)
+
+    def step(script, number, start):
+        end = inner(script, number, start)
+        script.kernel("gemm", end - 5 * MS, MS)
+        if number % every == 0:
+            script.scope(SpanType.COLLECTIVE, "barrier", end + US, end + MS)
+        return end + 2 * MS
+
+    found = play(step, 40, ranks(2)).findings
+    assert [each.rank for each in found if each.kind == "straggler"] == [1]
 
 
 @pytest.mark.parametrize("at", range(3, 12))

@@ -40,7 +40,9 @@ def make(calls):
     with tempfile.TemporaryDirectory() as folder, recorded(Path(folder)) as journal:
         track = journal.recorder.track()
         for phase, luck in calls:
-            if (scope := PHASES[phase](track.steps)) is not None:
+            other = phase == "barrier"
+            scope = track.open(SpanType.COLLECTIVE, phase) if other else PHASES[phase](track.steps)
+            if scope is not None:
                 ending = StopIteration() if phase == "run out" else None
                 track.close(scope, ValueError() if luck == 9 else ending)
         assert (track.calls, track.top) == (0, None)
@@ -77,20 +79,23 @@ def test_steps_never_overlap_and_hold_all_training(calls):
 
 BETWEEN_BATCHES = [(), ("first",), ("first", "clear"), ("clear",), ("run out", "start")]
 BETWEEN_BATCHES += [("run out", "first", "start"), ("run out", "clear", "start")]
+BETWEEN_BATCHES += [("barrier",), ("barrier", "clear")]
 
 
 @settings(max_examples=100)
-@given(st.lists(st.tuples(st.sampled_from(BETWEEN_BATCHES), st.booleans()), max_size=10))
+@given(st.lists(st.tuples(st.sampled_from(BETWEEN_BATCHES), *[st.booleans()] * 2), max_size=10))
 def test_a_rank_that_evaluates_counts_iterations_as_one_that_does_not(batches):
     def iterations(evaluation):
         phases = []
-        for between, evaluates in batches:
-            phases += ["fetch", "train", "backward", *between, *evaluation * evaluates]
+        for between, before, after in batches:
+            phases += ["fetch", "train", "backward", *evaluation * before]
+            phases += [*between, *evaluation * after]
         journal = make((phase, 0) for phase in phases)
         steps = journal.named("step")
         return [holders(steps, scope)[0].number for scope in journal.named("train")]
 
-    assert iterations(("start", "fetch", "infer", "run out")) == iterations(())
+    short, long = (("start", *("fetch", "infer") * count, "run out") for count in (1, 2))
+    assert iterations(short) == iterations(long) == iterations(())
 
 
 @settings(max_examples=25)

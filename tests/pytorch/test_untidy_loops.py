@@ -7,32 +7,36 @@ from tests.pytorch.scenarios import Job
 PASS, UPDATE = "forward Net, backward", "optimizer SGD"
 FED, FIRST = f"data, {PASS}", f"data start, data, {PASS}"
 WHOLE, TAIL = f"step({FIRST}, {FED}, {UPDATE})", f"step({FED})"
-EVALUATION = "forward Net(data start, data)"
+EVALUATION = "forward Net(data start, data)", "forward Net(data)"
 NEW = "data start, data"
 
 # Each scenario's traces, and its steps' iterations.
 EXPECTED = {
-    "tail_then_evaluation": ([WHOLE, TAIL, EVALUATION] * 2, [0, 1, 1, 2]),
+    "tail_then_evaluation": ([WHOLE, TAIL, *EVALUATION] * 2, [0, 1, 1, 2]),
     "tail_carried_over": ([WHOLE, f"step({FED}, data, {FIRST}, {FED}, {UPDATE})", TAIL], [0, 1, 2]),
     "tail_then_a_pause": ([WHOLE, TAIL] * 2, [0, 1, 1, 2]),
     "tail_applied_afterwards": ([f"step({FIRST}, data, {UPDATE})"] * 2, [0, 1]),
     "tail_discarded": ([f"step({FIRST})"] * 2, [0, 1]),
-    "tail_discarded_after_evaluation": ([f"step({FIRST})", EVALUATION] * 2, [0, 1]),
+    "tail_discarded_after_evaluation": ([f"step({FIRST})", *EVALUATION] * 2, [0, 1]),
     "evaluation_between_accumulations": (
-        [f"step({FIRST})", EVALUATION, f"step({FED}, {UPDATE})", f"step({FED}, {FED}, {UPDATE})"],
+        [f"step({FIRST})", *EVALUATION, f"step({FED}, {UPDATE})", f"step({FED}, {FED}, {UPDATE})"],
         [0, 0, 1],
     ),
     "prefetching": ([f"step(data start, data, {FED}, {FED}, {UPDATE})"], [0]),
+    "prefetching_with_a_teacher": (
+        [f"step({NEW}, data, forward Identity, {PASS}, data, forward Identity, {PASS}, {UPDATE})"],
+        [0],
+    ),
+    "accumulation_in_an_apps_span": ([f"step({FIRST}, {FIRST}, {UPDATE})"], [0]),
     "shape_check": (
         ["step(forward Net)", f"step({FIRST}, {UPDATE})", f"step({FED}, {UPDATE})"],
         [0, 0, 1],
     ),
-    "evaluation_in_training_mode": (
-        [f"step({NEW}, forward Net)", f"step({FIRST}, {UPDATE})"],
-        [0, 0],
-    ),
+    "inner_loader": ([f"step({NEW}, forward Net, data, forward Linear, backward, {UPDATE})"], [0]),
+    "sampling_first": ([f"forward Net({NEW})", "forward Net", f"step({PASS}, {UPDATE})"], [0]),
+    "evaluation_then_no_module": (["forward Net", "step(backward)"], [0]),
     "new_iterators": ([f"step({NEW}, {NEW}, forward Net, {FIRST}, {UPDATE})"] * 2, [0, 1]),
-    "looks_at_the_data": (["data start", "data"] * 2 + [f"step({FIRST}, {UPDATE})"], [0]),
+    "looks_at_the_data": (["data start", "data"] * 3 + [f"step({FIRST}, {UPDATE})"], [0]),
     "slow_teacher": ([f"step({NEW}, forward Identity, forward Slow, {PASS}, {UPDATE})"], [0]),
     "trained_in_eval_mode": (
         [

@@ -30,7 +30,7 @@ def accumulate(model, optimizer, batches, then=int):
 
 
 def evaluate(model):
-    for x in loader(1):
+    for x in loader(2):
         model.eval()(x)
 
 
@@ -90,16 +90,34 @@ def evaluation_between_accumulations():
     accumulate(model, optimizer, loader(4), lambda index: index or evaluate(model))
 
 
+def one_ahead(batches):
+    current = next(batches)
+    for following in batches:
+        yield current
+        current = following
+    yield current
+
+
 @scenario
 def prefetching():
-    def one_ahead(batches):
-        current = next(batches)
-        for following in batches:
-            yield current
-            current = following
-        yield current
-
     accumulate(*trainee(), one_ahead(iter(loader(2))))
+
+
+@scenario
+def prefetching_with_a_teacher():
+    accumulate(*trainee(), map(nn.Identity().eval(), one_ahead(iter(loader(2)))))
+
+
+@scenario
+def accumulation_in_an_apps_span():
+    from opentelemetry import trace
+
+    batches, span = (
+        loader(1),
+        trace.NonRecordingSpan(trace.SpanContext(1, 1, True, trace.TraceFlags(1))),
+    )
+    with trace.use_span(span):
+        accumulate(*trainee(), (next(iter(batches)) for _ in range(2)))
 
 
 @scenario
@@ -112,31 +130,46 @@ def shape_check():
 
 
 @scenario
-def evaluation_in_training_mode():
-    model, optimizer = trainee()
-    for x in loader(1):
-        model(x)
-    for x in loader(1):
-        train(model, optimizer, x)
+def inner_loader():
+    (model, optimizer), head = trainee(), nn.Linear(4, 4)
+    train(head, optimizer, sum(model(x) for x in loader(1)))
 
 
 @scenario
 def new_iterators():
-    model, optimizer = trainee()
+    (model, optimizer), first, second = trainee(), loader(2), loader(2)
     for _ in range(2):
-        output = model(next(iter(loader(2))) + next(iter(loader(2))))
-        (output + model(next(iter(loader(2))))).sum().backward()
+        output = model(next(iter(first)) + next(iter(second)))
+        (output + model(next(iter(first)))).sum().backward()
         optimizer.step()
 
 
 @scenario
 def looks_at_the_data():
-    model, optimizer = trainee()
-    sum(loader(1))
-    next(iter(loader(1)))
+    (model, optimizer), other, batches = trainee(), loader(1), loader(1)
+    sum(batches)
+    next(iter(other))
     time.sleep(A_WHILE)
-    for x in loader(1):
+    next(iter(batches))
+    for x in batches:
         train(model, optimizer, x)
+
+
+@scenario
+def sampling_first():
+    model, optimizer = trainee()
+    x = next(iter(loader(1)))
+    for _ in range(2):
+        model.eval()(x)
+        time.sleep(A_WHILE / 2)
+    train(model.train(), optimizer, x)
+
+
+@scenario
+def evaluation_then_no_module():
+    with torch.no_grad():
+        Net()(batch())
+    batch().requires_grad_().sum().backward()
 
 
 @scenario
