@@ -21,7 +21,15 @@ RECENT: Final = 100
 
 _GOLDEN: Final = np.uint64(0x9E3779B97F4A7C15)
 _MAX_CHUNKS: Final = 64
-_NOT_STORED: Final = {"type", "name", "trace_high", "trace_low", "span", "exported"}
+_NOT_STORED: Final = {
+    "type",
+    "name",
+    "trace_high",
+    "trace_low",
+    "span",
+    "exported",
+    "idle_at_length",
+}
 
 
 class KeptRows(StepRows):
@@ -63,7 +71,7 @@ class StepLog:
         count, durations, columns = len(steps), steps.end - steps.start, vars(steps)
         measured = steps.compute != UNKNOWN
         self._failed += int(steps.failed.sum())
-        self._longest = max(self._longest, int(durations.max()))
+        self._longest = max(self._longest, int(durations[~steps.cut_short].max(initial=0)))
         self._totals["duration"] += int(durations.sum())
         self._totals.update({phase: int(columns[phase].sum()) for phase in PHASES})
         if measured.any():
@@ -97,7 +105,7 @@ class StepLog:
 
     def series(self) -> Series:
         rows = KeptRows.concat(self._chunks)
-        rows.weight = self._in_sample(rows.number) * self._stride
+        rows.weight = (self._in_sample(rows.number) & ~rows.cut_short) * self._stride
         totals = {key: n for key, n in self._totals.items() if n or key not in PHASES}
         return Series(
             self._name,

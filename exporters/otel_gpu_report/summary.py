@@ -154,7 +154,7 @@ def _timing(series: Sequence[digest.Series]) -> Timing | None:
         totals["duration"],
         median,
         p95,
-        max(each.longest for each in series),
+        max(each.longest for each in series) or p95,  # if all were cut short
         any(each.count > len(each.columns["start"]) for each in series),
         phases,
         sum(each.measured for each in series),

@@ -88,7 +88,7 @@ def _memory(run: RunSummary) -> list[str]:
         whose = f"{_short(process.label)}, " if len(run.processes) > 1 else ""
         lines.append(f"{text} ({whose}{wording.device(memory)})")
     if (host := wording.host_memory(run)) is not None:
-        lines.append(f"{words.size(host)} on the host, at the highest reading")
+        lines.append(f"{words.size(host)} on the host, at the highest reading of one process")
     return lines
 
 

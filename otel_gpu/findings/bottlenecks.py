@@ -10,6 +10,7 @@ from otel_gpu.conventions import attributes as names
 from otel_gpu.conventions import findings as evidence
 from otel_gpu.findings import words
 from otel_gpu.findings.review import Found, Review, on_rank
+from otel_gpu.findings.shares import Cause, Share, Window
 from otel_gpu.findings.stalls import Stalls
 from otel_gpu.kinds import UNKNOWN, SpanType
 from otel_gpu.output.steps import StepRows
@@ -21,6 +22,8 @@ _WINDOW_STEPS, _WINDOW_NS = 20, 5 * 10**9
 _FEWEST_STEPS, _LONG_WINDOW_NS = 5, 60 * 10**9
 # A window holds every figure of every step, so one of very short steps is judged early.
 _MOST_STEPS = 4096
+# While a duty cycle rests, the host's times would contradict what the kernels have shown.
+_KERNELS_SPEAK_NS = 600 * 10**9
 # Shares of the time from which each cause is worth a word.
 _DATA_SHARE, _DATA_IDLE_SHARE = 0.35, 0.2
 _LAUNCH_SHARE, _SYNC_SHARE, _COMMUNICATION_SHARE = 0.5, 0.15, 0.25
@@ -38,28 +41,10 @@ class _Steps(StepRows):
     gap_sync = Column(np.int64)  # of that, idle after a blocking call
 
 
-class _Window:
-    """Steps that are judged together."""
-
-    def __init__(self, steps: _Steps, lengths: Ints, gaps: Ints) -> None:
-        # Sums without the rare outlier, and not medians, since a loader stalls every few steps.
-        keep = np.argsort(lengths)[: len(steps) - (len(steps) + 15) // 20]
-        self.steps, self._count, self._last = steps[keep], len(steps), steps[-1:]
-        host = self.steps.end - self.steps.start + gaps[keep]
-        self._time = max(int(lengths[keep].sum()), int(host.sum()), 1)
-
-    def share(self, part: Ints) -> float:
-        return int(part.sum()) / self._time
-
-    def describe(self, part: Ints) -> str:
-        return f"{self.share(part):.0%} of the time ({words.duration(part.mean())} a step)"
-
-    def found(self, kind: str, part: Ints, message: str, next_step: str) -> Found:
-        found = Found(
-            kind, message, next_step, int(self._last.end[0]), span=int(self._last.span[0])
-        )
-        found.evidence = {evidence.SHARE: self.share(part), evidence.STEPS: self._count}
-        return found
+def _found(kind: str, steps: _Steps, share: Share, message: str, next_step: str) -> Found:
+    found = Found(kind, message, next_step, int(steps.end[-1]), span=int(steps.span[-1]))
+    found.evidence = {evidence.SHARE: share.ratio, evidence.STEPS: share.steps}
+    return found
 
 
 class Bottlenecks:
@@ -72,6 +57,10 @@ class Bottlenecks:
         self._where = ""
         self._window: list[_Steps] = []
         self._stalls = Stalls()
+        self._kernels_until = UNKNOWN
+        self._data = Cause(_DATA_SHARE, _LEAST_DATA_NS)
+        self._idle_data = Cause(_DATA_IDLE_SHARE, _LEAST_DATA_NS)
+        self._sync, self._communication = Cause(_SYNC_SHARE), Cause(_COMMUNICATION_SHARE)
 
     def review(self, review: Review) -> list[Found]:
         self._where = on_rank(review.process)
@@ -104,67 +93,65 @@ class Bottlenecks:
 
     def _judge(self) -> list[Found]:
         steps, self._window, self._judged = _Steps.concat(self._window), [], True
-        measured = steps[steps.idle != UNKNOWN]
-        enough = len(measured) >= self._fewest
-        found = list(self._by_kernels(measured) if enough else self._by_phases(steps))
+        measured, now, found = steps[steps.idle != UNKNOWN], int(steps.end[-1]), []
+        if len(measured) >= self._fewest:
+            found, self._kernels_until = list(self._by_kernels(measured)), now + _KERNELS_SPEAK_NS
+        elif now > self._kernels_until:
+            found = list(self._by_phases(steps))
         self._stalls.by_call.clear()
         return found
 
     def _by_phases(self, steps: _Steps) -> Iterator[Found]:
         # The time between steps counts in full: it is where a host may wait for its device.
-        window = _Window(steps, steps.end - steps.start, steps.gap)
-        data = window.steps.data
-        if window.share(data) >= _DATA_SHARE and data.mean() >= _LEAST_DATA_NS:
-            message = f"Steps{self._where} wait for data {window.describe(data)}."
-            yield window.found("input_bound", data, message, _FASTER_DATA)
+        lengths = steps.end - steps.start
+        if share := self._data.judge(Window(lengths, lengths + steps.gap), steps.data):
+            message = f"Steps{self._where} wait for data {share.describe()}."
+            yield _found("input_bound", steps, share, message, _FASTER_DATA)
 
     def _by_kernels(self, steps: _Steps) -> Iterator[Found]:
         # A gap with an evaluation or a profiler's start in it says nothing about the steps.
         gaps = np.minimum(steps.gap, 2 * int(np.median(steps.gap)))
-        steps.gap_sync = np.minimum(steps.gap_sync, gaps)
-        window = _Window(steps, device_time(steps), gaps)
-        steps, idle = window.steps, f"The GPU{self._where} is idle"
+        window = Window(device_time(steps), steps.end - steps.start + gaps)
+        idle = f"The GPU{self._where} is idle"
 
-        part = steps.idle_data
-        if window.share(part) >= _DATA_IDLE_SHARE and part.mean() >= _LEAST_DATA_NS:
-            message = f"{idle} {window.describe(part)}, waiting for data."
-            yield window.found("input_bound", part, message, _FASTER_DATA)
+        if share := self._idle_data.judge(window, steps.idle_data):
+            message = f"{idle} {share.describe()}, waiting for data."
+            yield _found("input_bound", steps, share, message, _FASTER_DATA)
 
-        part, kernels = steps.idle_launch, float(steps.kernels.mean())
+        share = window.share(steps.idle_launch - steps.idle_at_length, stalls=False)
+        kernels, compute = (float(c[window.usual].mean()) for c in (steps.kernels, steps.compute))
         if (
-            window.share(part) >= _LAUNCH_SHARE
+            share.ratio >= _LAUNCH_SHARE
             and kernels >= _LEAST_KERNELS
-            and part.mean() / kernels <= _LONGEST_LAUNCH_GAP_NS
+            and share.part / share.steps / kernels <= _LONGEST_LAUNCH_GAP_NS
         ):
             message = (
-                f"{idle} {window.describe(part)}, waiting for the host to launch {kernels:,.0f} "
-                f"kernels that average {words.duration(steps.compute.mean() / kernels)}."
+                f"{idle} {share.describe()}, waiting for the host to launch {kernels:,.0f} "
+                f"kernels that average {words.duration(compute / kernels)}."
             )
             message += "" if self._live else " The profiler may have slowed the host."
             advice = "Use CUDA graphs or torch.compile, or a larger batch."
-            found = window.found("launch_bound", part, message, advice)
+            found = _found("launch_bound", steps, share, message, advice)
             found.evidence[names.KERNEL_COUNT] = round(kernels)
             yield found
 
-        part = steps.idle_sync + steps.gap_sync
-        if window.share(part) >= _SYNC_SHARE and self._stalls.by_call:
+        share = self._sync.judge(window, steps.idle_sync + np.minimum(steps.gap_sync, gaps))
+        if share and self._stalls.by_call:
             [(call, _)] = self._stalls.by_call.most_common(1)
             message = (
-                f"{idle} {window.describe(part)} after the host has waited for it, "
-                f"mostly at {call}."
+                f"{idle} {share.describe()} after the host has waited for it, mostly at {call}."
             )
             advice = "Keep values on the device: each .item(), print or wait drains its queue."
-            found = window.found("sync_stall", part, message, advice)
+            found = _found("sync_stall", steps, share, message, advice)
             found.evidence[evidence.CALL] = call
             yield found
 
-        part = steps.exposed_communication
-        if window.share(part) >= _COMMUNICATION_SHARE:
+        if share := self._communication.judge(window, steps.exposed_communication):
             message = (
-                f"Collectives{self._where} run with no compute beside them {window.describe(part)}."
+                f"Collectives{self._where} run with no compute beside them {share.describe()}."
             )
             advice = "Look for a straggler, then overlap them with compute or accumulate gradients."
-            yield window.found("exposed_communication", part, message, advice)
+            yield _found("exposed_communication", steps, share, message, advice)
 
 
 def device_time(steps: StepRows) -> Ints:

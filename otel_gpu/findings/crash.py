@@ -51,8 +51,12 @@ def crash_finding(pipeline: ProcessPipeline, death: Death, time: int) -> Found |
     """`None` for what is routine: pools terminate idle workers, and programs call `os._exit`."""
     process, timeline, inspector = pipeline.process, pipeline.timeline, pipeline.inspector
     where = position(timeline.held.scopes, timeline.strings.values)
-    killed = death.signal is not None and (death.is_command or death.signal != "SIGTERM")
     progress, memory = inspector.progress, inspector.memory.state(time)
+    # It is how an idle server is stopped, too.
+    routine = death.signal == "SIGTERM" and not (
+        death.is_command and progress.iteration is not None
+    )
+    killed = death.signal is not None and not routine
     # Nobody collects a rank for us, so how it died is seldom known.
     watched = process.rank is not None or death.with_launcher
     was_training = watched and progress.iteration is not None

@@ -96,7 +96,7 @@ class HangWatch:
         if excused or _serving(states, positions):
             return 0
         world_size = members[0].process.world_size or 1
-        threshold = self._threshold(members, len(members) + len(gone) >= world_size)
+        threshold = self._threshold(members, positions, len(members) + len(gone) >= world_size)
         # On a GPU, the host hangs wherever it next synchronises, which is often between steps.
         stuck = any(_device_is_stuck(each, now - threshold // 2) for each in members)
         if not (stuck or any(where.working for where in positions) or out_of_step(states)):
@@ -109,11 +109,14 @@ class HangWatch:
             _announce(members, positions, [*states, *gone], stalled, stuck, now)
         return stalled
 
-    def _threshold(self, members: list[ProcessPipeline], all_seen: bool) -> int:
+    def _threshold(
+        self, members: list[ProcessPipeline], positions: list[Position], all_seen: bool
+    ) -> int:
         if self._fixed is not None:
             return self._fixed
         steps = [n for each in members if (n := each.inspector.progress.longest_step) is not None]
-        if not steps:
+        warm = any(each.inspector.progress.warmed_up for each in members)
+        if not steps or (not warm and any(where.in_data or where.root >= 0 for where in positions)):
             return _HANG_BEFORE_STEPS_NS
         return max(_HANG_TIMES * max(steps), _HANG_FLOOR_NS * (1 if all_seen else _UNSEEN_TIMES))
 

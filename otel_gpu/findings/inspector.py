@@ -28,7 +28,7 @@ class Inspector:
         self.host_memory: int | None = None
         self.recent_steps = StepRows()  # for comparing ranks
         self._to_skip = WARM_UP_STEPS if live else 0
-        self._leaks = Leaks(naming)
+        self._leaks = Leaks(naming, self.memory)
         self._bottlenecks = Bottlenecks(live)
         self._detectors = (
             self.memory,

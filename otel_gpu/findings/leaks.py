@@ -10,7 +10,8 @@ from otel_gpu import cgroup
 from otel_gpu.batch import Process
 from otel_gpu.conventions import findings as evidence
 from otel_gpu.findings import words
-from otel_gpu.findings.review import Found, Review, who
+from otel_gpu.findings.memory import MemoryWatch
+from otel_gpu.findings.review import Found, Review, on_rank, who
 from otel_gpu.kinds import UNKNOWN, SpanType
 from otel_gpu.output.spans import Value
 from otel_gpu.output.steps import StepRows
@@ -67,7 +68,10 @@ class _Trend:
         steps = int(lows.step[-1] - lows.step[0])
         rate, lasted = int(lows.used[-1] - lows.used[0]) / steps, int(np.ptp(points.step))
         steady = (np.diff(lows.used) / np.diff(lows.step)).min() >= _STEADINESS * rate
-        if steady and rate * lasted >= self._least:
+        # What has been this high before and was freed, as at each epoch's end, will be again.
+        earlier = self.points.used[self.points.step < lows.step[0]]
+        new_high = part == 1 or lows.used[-1] > earlier.max(initial=0)
+        if steady and new_high and rate * lasted >= self._least:
             return _Growth(rate, lasted, int(np.ptp(points.time)))
         return None
 
@@ -75,8 +79,8 @@ class _Trend:
 class Leaks:
     """Follows a process's training steps or, for as long as it has none, its inference calls."""
 
-    def __init__(self, naming: Naming) -> None:
-        self._naming = naming
+    def __init__(self, naming: Naming, memory: MemoryWatch) -> None:
+        self._naming, self._memory = naming, memory
         self._host: list[tuple[int, int]] = []  # readings that the released steps have not reached
         self._last: tuple[Process, StepRows] | None = None
         self._start_over(training=False)
@@ -126,7 +130,12 @@ class Leaks:
     def _room(self, where: str, last: StepRows) -> int | None:
         if where == "host":
             return cgroup.free_bytes()
-        capacity = sum(device.capacity or 0 for device in self._naming.devices.values())
+        # A step's figure is the sum over its devices, and does not say which of them is filling.
+        devices = self._naming.devices
+        in_use = self._memory.devices_in_use() or list(devices)
+        capacity = (
+            devices[in_use[0]].capacity if len(in_use) == 1 and in_use[0] in devices else None
+        )
         # It is a step's peak that will not fit, long before what it leaves behind.
         used = max(int(self._trends[where].points.used[-1]), int(last.peak[0]))
         return capacity - used if capacity else None
@@ -138,7 +147,12 @@ class Leaks:
             f"The {where} memory of {who(process)} has grown by {words.size(growth.rate)} a {unit} "
             f"for {growth.steps:,} {unit}s"
         )
-        message += "." if left is None else f"; at that rate it is full in about {left:,} more."
+        shared = ", or sooner if other ranks leak too" * (
+            where == "host" and bool(on_rank(process))
+        )
+        message += (
+            "." if left is None else f"; at that rate it is full in about {left:,} more{shared}."
+        )
         figures: dict[str, Value | None] = {
             evidence.MEMORY: where,
             evidence.GROWTH: round(growth.rate),

@@ -24,8 +24,10 @@ _HISTORY_POINTS = 24
 _MAX_OOMS = 16
 # A job's allocator is read just after it fails.
 _READING_LAG_NS = 5_000_000
-_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|out of memory|RESOURCE_EXHAUSTED", re.IGNORECASE)
-_ON_THE_HOST = re.compile(r"DefaultCPUAllocator|^(_Array)?MemoryError")
+_OUT_OF_MEMORY = re.compile(
+    r"OutOfMemoryError|out of memory|RESOURCE_EXHAUSTED.*(allocat|reserve|memory)", re.IGNORECASE
+)
+_ON_THE_HOST = re.compile(r"DefaultCPUAllocator|(^|Caught )(_Array)?MemoryError")
 _SIZES = {
     names.OOM_REQUESTED: "requested",
     names.ALLOCATED: "allocated",
@@ -71,6 +73,10 @@ class MemoryWatch:
             order = np.argsort(readings.time, kind="stable")
             self._readings = readings[order[-max(_READINGS, len(memory)) :]]
             self._unjudged += len(memory)
+
+    def devices_in_use(self) -> list[int]:
+        in_use: list[int] = np.unique(self._readings.device[self._readings.allocated > 0]).tolist()
+        return in_use
 
     def state(self, time: int, device: Value | None = None) -> dict[str, Value | None]:
         """Evidence: a device's allocator at a time, by default the last one to have been read."""

@@ -17,6 +17,7 @@ from otel_gpu.pipeline.shapes import parse_attributes
 
 _LAST_KERNELS = 8
 _MAX_GROUPS = 64
+_WARM_CALLS = 10
 _RECENT_STEPS, _MAX_OPENINGS = 3, 32
 # These may rightly stay open with nothing happening: around a whole program, or an idle server.
 _PASSIVE = (SpanType.RANGE, SpanType.SLICE, SpanType.GROUP)
@@ -75,6 +76,8 @@ class Progress:
         self.fetches = False  # whether its steps take their data from a loader
         self.last_kernels: collections.deque[str] = collections.deque(maxlen=_LAST_KERNELS)
         self.longest_step: int | None = None  # without compiling and saving
+        self.warmed_up = False  # by a step, or by more calls than a sanity check makes
+        self._calls = 0
 
     def observe(self, batch: Batch, grouped: Grouped, held: Scopes) -> None:
         work = grouped.work
@@ -130,4 +133,8 @@ class Progress:
         if len(steps):
             longest = int((steps.end - steps.start - steps.compile - steps.checkpoint).max())
             self.longest_step = max(self.longest_step or 0, longest)
+            self._calls += len(steps)
+            self.warmed_up |= self._calls >= _WARM_CALLS or bool(
+                (steps.type == SpanType.STEP).any()
+            )
             self.fetches |= bool(steps.data[steps.type == SpanType.STEP].any())

@@ -33,6 +33,7 @@ class StepRows(Traced):
     end = Column(np.int64)
     iteration = Column(np.int64, UNKNOWN)
     failed = Column(np.bool_)
+    cut_short = Column(np.bool_)  # by its process's end, so that its length is no measurement
     exported = Column(np.bool_)  # whether its spans were sent
 
     # Host time, each instant counted for the innermost phase only.
@@ -56,6 +57,7 @@ class StepRows(Traced):
     idle_data = Column(np.int64, UNKNOWN)  # of `idle`: while the host waited for data
     idle_sync = Column(np.int64, UNKNOWN)  # ... from a blocking call to the next launch
     idle_launch = Column(np.int64, UNKNOWN)  # ... otherwise waiting for the host to launch
+    idle_at_length = Column(np.int64, UNKNOWN)  # of `idle_launch`: in gaps that no launch explains
     communication = Column(np.int64, UNKNOWN)  # all collective kernels, hidden or not
     kernels = Column(np.int64, UNKNOWN)
 

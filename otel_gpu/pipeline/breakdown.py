@@ -17,6 +17,8 @@ from otel_gpu.table import Ints, Mask, Rows
 
 # A copy to pageable memory does its own waiting, just ahead of the call that synchronises.
 WAIT_SLACK_NS = 100_000
+# A host that launches nothing for this long is busy with something else.
+_LONG_GAP_NS = 2_000_000
 
 _PHASE_OF_TYPE = np.full(256, -1)
 _PHASE_OF_TYPE[list(PHASES.values())] = np.arange(len(PHASES))
@@ -55,6 +57,7 @@ class Breakdown:
             **dict(zip(PHASES, phases[rows].T, strict=True)),
             iteration=np.where(heads.type == SpanType.STEP, heads.number, UNKNOWN),
             failed=heads.flags & Flag.FAILED != 0,
+            cut_short=heads.flags & Flag.CUT_SHORT != 0,
         )
         steps.kernels = np.where(totals.covered[rows], totals.kernels[rows], UNKNOWN)
         self._gaps.measure(release, head < 0, steps, heads.thread)
@@ -160,9 +163,11 @@ def _idle(
         return lengths[: len(low)], total_by(fed, lengths[len(low) :], len(low))
 
     idle, data = split(slice(None))
+    long = np.flatnonzero(gap_end - gap_start > _LONG_GAP_NS)
     return {
         "idle": idle,
         "idle_data": data,
         "idle_sync": np.subtract(*split(blocked)),
         "idle_launch": np.subtract(*split(late)),
+        "idle_at_length": np.subtract(*split(long[late[long]])),
     }

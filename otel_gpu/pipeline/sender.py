@@ -151,9 +151,9 @@ class Sender:
         steps.exported = selection.level[rows] > Level.NONE
         steps.start, steps.end = steps.start + offset, steps.end + offset
         output = Steps(self.resource, steps, release.strings.values)
-        # One that was cut short ends when we noticed, so its duration is no measurement.
-        whole = steps[release.scopes.flags[rows] & Flag.CUT_SHORT == 0]
-        add_steps(self._metrics.series, Steps(self.resource, whole, output.strings))
+        add_steps(
+            self._metrics.series, Steps(self.resource, steps[~steps.cut_short], output.strings)
+        )
         self._fanout.call("send_steps", output)
 
     def _health_events(self, review: Review, selection: Selection) -> dict[int, list[Event]]:

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from otel_gpu.batch import Device, Mark
-from otel_gpu.kinds import Flag, LaunchKind, SpanType
+from otel_gpu.batch import Capture, Device, Mark
+from otel_gpu.kinds import CaptureState, Flag, LaunchKind, SpanType
 from tests.findings.plays import GIB, MIB, NCCL, healthy, play, ranks
 from tests.support.scenario import MAIN, MS, SECOND, US, WORKER, Run, Script
 
@@ -40,6 +40,57 @@ def test_the_wait_for_data_is_a_share_of_all_the_time_between_steps_too(gpu, kin
         return start + 10 * MS + (number % 10 == 9) * 10 * gpu  # it logs its loss
 
     assert play(step, steps=100, scripts=[Script(captured=False)]).kinds() == kinds
+
+
+def stalling(when, stall, captured):
+    def step(script, number, start):
+        fed = start + (stall if when(number) else 10 * US)
+        script.scope(SpanType.STEP, "step", start, fed + 40 * MS, number=number)
+        script.scope(SpanType.DATA, "data", start, fed)
+        if captured:
+            script.kernel("gemm", fed, 39 * MS)
+        return fed + 40 * MS
+
+    found = play(step, 600, [Script(captured=captured)]).findings
+    return [each.evidence["gpu.finding.share"] for each in found if each.kind == "input_bound"]
+
+
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("every", [4, 16, 32, 100])
+def test_a_loader_that_stalls_now_and_then_is_given_its_whole_share(every, captured):
+    shares = stalling(lambda number: number % every == every - 1, every * 60 * MS, captured)
+    assert shares == [pytest.approx(0.6, abs=0.07)]
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_two_stalls_however_long_are_no_bottleneck(captured):
+    assert stalling(lambda number: number in (50, 300), 40 * SECOND, captured) == []
+
+
+def test_a_gpu_that_idles_in_one_long_gap_is_not_short_of_launches():
+    def step(script, number, start):
+        script.scope(SpanType.STEP, "step", start, start + 100 * MS, number=number)
+        for kernel in range(500):
+            launched = start + 65 * MS + kernel * 10 * US
+            script.kernel("gemm", launched, 70 * US, delay=kernel * 60 * US + US)
+        return start + 100 * MS
+
+    assert play(step, 12).findings == []
+
+
+@pytest.mark.parametrize(("seconds", "kinds"), [(100, []), (700, ["input_bound"])])
+def test_kernels_that_hide_the_wait_for_data_are_believed_while_capture_rests(seconds, kinds):
+    def step(script, number, start):
+        if number in (0, 10):
+            state = CaptureState.OFF if number else CaptureState.SAMPLING
+            script.add("captures", Capture(state, start + (1 if number else -1), "cupti"))
+        script.scope(SpanType.STEP, "step", start, start + SECOND, number=number)
+        script.scope(SpanType.DATA, "data", start, start + 450 * MS)
+        if number < 10:
+            script.kernel("gemm", start + 900 * MS, SECOND - US)
+        return start + SECOND
+
+    assert play(step, seconds, [Script(captured=False)]).kinds() == kinds
 
 
 def test_one_jobs_finding_does_not_silence_anothers():
@@ -222,6 +273,25 @@ def test_a_leak_in_a_short_job_counts_the_steps_until_its_peak_no_longer_fits():
     assert (finding.kind, finding.evidence["gpu.finding.steps_left"]) == ("memory_leak", 8)
 
 
+@pytest.mark.parametrize(("used", "left"), [([1], 8), ([0, 1], None)])
+def test_the_steps_left_count_only_the_one_device_in_use(used, left):
+    script = Script()
+    script.add("devices", dict.fromkeys(range(4), Device(capacity=10 * GIB)))
+    for device in used:
+        script.add("memory", {"time": SECOND, "device": device, "allocated": MIB})
+
+    def step(script, number, start):
+        return healthy(script, number, start, allocated=number * GIB // 8, peak=9 * GIB)
+
+    [finding] = play(step, 10, [script]).findings
+    assert finding.evidence.get("gpu.finding.steps_left") == left
+
+
+def test_memory_that_each_epoch_frees_is_a_leak_only_in_the_first():
+    run = play(lambda s, n, t: healthy(s, n, t, 10 * SECOND, allocated=GIB + n % 100 * MIB), 500)
+    assert {finding.time // (1010 * SECOND) for finding in run.findings} == {0}
+
+
 @pytest.mark.parametrize(
     ("size", "calls", "kinds"),
     [(lambda n: n * MIB, 25, ["memory_leak"]), (lambda n: n % 300 * MIB, 1150, [])],
@@ -243,15 +313,24 @@ def test_outputs_that_an_evaluation_gathers_are_no_leak():
 
 
 @pytest.mark.parametrize(
-    "error", ["RuntimeError: DefaultCPUAllocator: can't allocate memory", "MemoryError: "]
+    ("error", "where"),
+    [
+        ("RuntimeError: DefaultCPUAllocator: can't allocate memory", ["host"]),
+        ("MemoryError: ", ["host"]),
+        ("RuntimeError: Caught MemoryError in DataLoader worker process 0.", ["host"]),
+        ("JaxRuntimeError: RESOURCE_EXHAUSTED: Error allocating device buffer", ["device"]),
+        ("RpcError: RESOURCE_EXHAUSTED: Received message larger than max", []),
+    ],
 )
-def test_running_out_of_host_memory_is_not_put_down_to_the_device(error):
+def test_an_error_says_which_memory_ran_out_if_any(error, where):
     script, run = Script(), Run()
     script.add("memory", {"time": SECOND, "allocated": GIB, "reserved": GIB})
     span = script.scope(SpanType.DATA, "data", SECOND)
     script.end(span, 2 * SECOND, flags=Flag.FAILED, error=error)
     run.finish(script)
-    assert [finding.message for finding in run.findings] == ["job ran out of host memory in data."]
+    assert [finding.message.split(":")[0].rstrip(".") for finding in run.findings] == [
+        f"job ran out of {memory} memory in data" for memory in where
+    ]
 
 
 def test_each_place_that_runs_out_is_reported_once_and_another_tenant_is_suspected():

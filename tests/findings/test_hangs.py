@@ -34,6 +34,26 @@ def test_the_learned_threshold_spares_long_healthy_phases(inside, kinds):
     assert run.kinds() == kinds
 
 
+@pytest.mark.parametrize(
+    ("calls", "stuck", "early"),
+    [
+        (2, SpanType.DATA, []),
+        (2, SpanType.STEP, []),
+        (2, SpanType.FORWARD, ["hang"]),
+        (20, SpanType.DATA, ["hang"]),
+    ],
+)
+def test_a_sanity_check_does_not_shorten_the_time_allowed_for_the_first_step(calls, stuck, early):
+    script, run = Script(captured=False), Run()
+    for start in range(SECOND, SECOND + calls * MS, MS):
+        script.scope(SpanType.FORWARD, "forward Net", start, start + MS // 2)
+    script.scope(stuck, "it", 2 * SECOND)
+    stand_still(run, [script], 3 * SECOND, 590)
+    assert run.kinds() == early
+    stand_still(run, [script], 593 * SECOND, 20)
+    assert run.kinds() == ["hang"]
+
+
 def test_a_job_that_was_suspended_with_its_launcher_is_not_hung():
     script, run = Script(), Run(hang_seconds=5)
     script.scope(SpanType.STEP, "step", SECOND)

@@ -150,6 +150,18 @@ def test_a_crash_leaves_its_open_spans_as_errors(name, tmp_path):
     assert log.trace == telemetry.of_type("step")[3].trace
 
 
+@pytest.mark.parametrize(("block", "kinds"), [("scope('request')", []), ("step()", ["crash"])])
+def test_terminating_an_idle_job_is_a_crash_only_if_it_has_trained(block, kinds, tmp_path):
+    source = f"""
+    import signal, otel_gpu
+    with otel_gpu.{block}:
+        pass
+    signal.raise_signal(signal.SIGTERM)
+    """
+    logs = run_script(source, tmp_path, status=-signal.SIGTERM).telemetry.findings()
+    assert [log.attributes["gpu.finding.kind"] for log in logs] == kinds
+
+
 def test_a_pool_that_terminates_its_idle_workers_is_no_crash(tmp_path):
     source = """
     import multiprocessing, os, otel_gpu

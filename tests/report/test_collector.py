@@ -262,3 +262,11 @@ def test_a_digest_that_is_encoded_piece_by_piece_is_saved_the_same():
     keeper, _ = collect_steps(5)
     plain, encoded = (keeper.digest(Losses(), encoded=each) for each in (False, True))
     assert digest.pack(encoded) == digest.pack(plain)
+
+
+@pytest.mark.parametrize(("whole", "longest"), [(5, 10), (0, 900)])
+def test_a_step_that_was_cut_short_is_the_slowest_only_if_there_is_no_other(whole, longest):
+    durations = np.array([10] * whole + [900]) * 10**6
+    found = figures_of(durations, cut_short=durations > 10**8)
+    timing = summarise([found]).summary.runs[0].steps
+    assert (timing.count, timing.p95_ns, timing.max_ns) == (whole + 1, *[longest * 10**6] * 2)
