@@ -10,7 +10,7 @@ from otel_gpu.conventions import attributes as names
 from otel_gpu.conventions import findings as evidence
 from otel_gpu.findings import words
 from otel_gpu.findings.review import Found, Review, on_rank
-from otel_gpu.findings.shares import Cause, Share, Window
+from otel_gpu.findings.shares import DataWaits, Share, Window
 from otel_gpu.findings.stalls import Stalls
 from otel_gpu.kinds import UNKNOWN, SpanType
 from otel_gpu.output.steps import StepRows
@@ -22,13 +22,12 @@ _WINDOW_STEPS, _WINDOW_NS = 20, 5 * 10**9
 _FEWEST_STEPS, _LONG_WINDOW_NS = 5, 60 * 10**9
 # A window holds every figure of every step, so one of very short steps is judged early.
 _MOST_STEPS = 4096
-# While a duty cycle rests, the host's times would contradict what the kernels have shown.
-_KERNELS_SPEAK_NS = 600 * 10**9
 # Shares of the time from which each cause is worth a word.
 _DATA_SHARE, _DATA_IDLE_SHARE = 0.35, 0.2
 _LAUNCH_SHARE, _SYNC_SHARE, _COMMUNICATION_SHARE = 0.5, 0.15, 0.25
-# Below this a step's wait for data is the loader's own overhead, which workers do not cure.
-_LEAST_DATA_NS = 3_000_000
+# The GPU may work while the host waits for data. Once kernels have been judged, the host's share
+# alone counts only if it has since grown by this much.
+_DATA_GROWTH = 0.1
 # A host that is busy with something else is not held back by launching.
 _LEAST_KERNELS, _LONGEST_LAUNCH_GAP_NS = 20, 200_000
 _FASTER_DATA = (
@@ -57,10 +56,8 @@ class Bottlenecks:
         self._where = ""
         self._window: list[_Steps] = []
         self._stalls = Stalls()
-        self._kernels_until = UNKNOWN
-        self._data = Cause(_DATA_SHARE, _LEAST_DATA_NS)
-        self._idle_data = Cause(_DATA_IDLE_SHARE, _LEAST_DATA_NS)
-        self._sync, self._communication = Cause(_SYNC_SHARE), Cause(_COMMUNICATION_SHARE)
+        self._data, self._idle_data = DataWaits(_DATA_SHARE), DataWaits(_DATA_IDLE_SHARE)
+        self._explained = 0.0
 
     def review(self, review: Review) -> list[Found]:
         self._where = on_rank(review.process)
@@ -93,32 +90,34 @@ class Bottlenecks:
 
     def _judge(self) -> list[Found]:
         steps, self._window, self._judged = _Steps.concat(self._window), [], True
-        measured, now, found = steps[steps.idle != UNKNOWN], int(steps.end[-1]), []
-        if len(measured) >= self._fewest:
-            found, self._kernels_until = list(self._by_kernels(measured)), now + _KERNELS_SPEAK_NS
-        elif now > self._kernels_until:
-            found = list(self._by_phases(steps))
+        measured = steps[steps.idle != UNKNOWN]
+        enough = len(measured) >= self._fewest
+        found = list(self._by_kernels(measured) if enough else self._by_phases(steps))
         self._stalls.by_call.clear()
         return found
 
     def _by_phases(self, steps: _Steps) -> Iterator[Found]:
         # The time between steps counts in full: it is where a host may wait for its device.
-        lengths = steps.end - steps.start
-        if share := self._data.judge(Window(lengths, lengths + steps.gap), steps.data):
+        periods = steps.end - steps.start + steps.gap
+        window = Window(steps.end - steps.start, periods)
+        share = self._data.judge(window, steps.data, int(periods.sum()))
+        if share and share.ratio > self._explained:
             message = f"Steps{self._where} wait for data {share.describe()}."
             yield _found("input_bound", steps, share, message, _FASTER_DATA)
 
     def _by_kernels(self, steps: _Steps) -> Iterator[Found]:
         # A gap with an evaluation or a profiler's start in it says nothing about the steps.
         gaps = np.minimum(steps.gap, 2 * int(np.median(steps.gap)))
-        window = Window(device_time(steps), steps.end - steps.start + gaps)
-        idle = f"The GPU{self._where} is idle"
+        host, lengths = steps.end - steps.start, device_time(steps)
+        window, idle = Window(lengths, host + gaps), f"The GPU{self._where} is idle"
+        time = max(int(lengths.sum()), int((host + steps.gap).sum()))
+        self._explained = window.share(steps.data).ratio + _DATA_GROWTH
 
-        if share := self._idle_data.judge(window, steps.idle_data):
+        if share := self._idle_data.judge(window, steps.idle_data, time):
             message = f"{idle} {share.describe()}, waiting for data."
             yield _found("input_bound", steps, share, message, _FASTER_DATA)
 
-        share = window.share(steps.idle_launch - steps.idle_at_length, stalls=False)
+        share = window.share(steps.idle_launch - steps.idle_at_length)
         kernels, compute = (float(c[window.usual].mean()) for c in (steps.kernels, steps.compute))
         if (
             share.ratio >= _LAUNCH_SHARE
@@ -135,8 +134,8 @@ class Bottlenecks:
             found.evidence[names.KERNEL_COUNT] = round(kernels)
             yield found
 
-        share = self._sync.judge(window, steps.idle_sync + np.minimum(steps.gap_sync, gaps))
-        if share and self._stalls.by_call:
+        share = window.share(steps.idle_sync + np.minimum(steps.gap_sync, gaps))
+        if share.ratio >= _SYNC_SHARE and self._stalls.by_call:
             [(call, _)] = self._stalls.by_call.most_common(1)
             message = (
                 f"{idle} {share.describe()} after the host has waited for it, mostly at {call}."
@@ -146,7 +145,8 @@ class Bottlenecks:
             found.evidence[evidence.CALL] = call
             yield found
 
-        if share := self._communication.judge(window, steps.exposed_communication):
+        share = window.share(steps.exposed_communication)
+        if share.ratio >= _COMMUNICATION_SHARE:
             message = (
                 f"Collectives{self._where} run with no compute beside them {share.describe()}."
             )

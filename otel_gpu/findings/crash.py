@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from otel_gpu.pipeline.process import ProcessPipeline
 
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE")
+_IDLE_NS = 2 * 10**9
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,8 @@ def crash_finding(pipeline: ProcessPipeline, death: Death, time: int) -> Found |
     process, timeline, inspector = pipeline.process, pipeline.timeline, pipeline.inspector
     where = position(timeline.held.scopes, timeline.strings.values)
     progress, memory = inspector.progress, inspector.memory.state(time)
-    # It is how an idle server is stopped, too.
-    routine = death.signal == "SIGTERM" and not (
-        death.is_command and progress.iteration is not None
-    )
+    idle_server = progress.iteration is None and time - pipeline.last_progress >= _IDLE_NS
+    routine = death.signal == "SIGTERM" and (idle_server or not death.is_command)
     killed = death.signal is not None and not routine
     # Nobody collects a rank for us, so how it died is seldom known.
     watched = process.rank is not None or death.with_launcher

@@ -1,4 +1,4 @@
-"""The share of the steps' time that one cause takes. A stall counts only if it recurs."""
+"""The share of the steps' time that one cause takes."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from otel_gpu.table import Ints
 # Windows last 5 s or more, so this reaches back to stalls that are minutes apart.
 _WINDOWS_KEPT = 128
 _CHANCE_STALLS = 2
+# Below this a step's wait for data is the loader's own overhead, which workers do not cure.
+_LEAST_DATA_NS = 3_000_000
 
 
 class Share(NamedTuple):
@@ -32,39 +34,38 @@ class Window:
     """Steps that are judged together. A period is the host's time from one to the next."""
 
     def __init__(self, lengths: Ints, periods: Ints) -> None:
-        self._lengths, self._periods = lengths, periods
         # Sums without the rare outlier, and not medians, since a loader stalls every few steps.
-        self.usual = np.zeros(len(lengths), np.bool_)
-        self.usual[np.argsort(lengths)[: len(lengths) - (len(lengths) + 15) // 20]] = True
+        self.usual = np.argsort(lengths)[: len(lengths) - (len(lengths) + 15) // 20]
+        self._time = max(int(lengths[self.usual].sum()), int(periods[self.usual].sum()))
 
-    def share(self, part: Ints, stalls: bool) -> Share:
-        """With `stalls`, also over the outliers that this part accounts for."""
-        rows = self.usual | (stalls & (2 * part > self._lengths))
-        time = max(int(self._lengths[rows].sum()), int(self._periods[rows].sum()))
-        return Share(int(part[rows].sum()), time, int(rows.sum()))
+    def share(self, part: Ints) -> Share:
+        return Share(int(part[self.usual].sum()), self._time, len(self.usual))
 
 
-class Cause:
-    """One thing that may hold steps back, and the share of their time that is worth a word."""
+class DataWaits:
+    """Unlike other outliers, a loader's stalls count if they recur, as at each epoch's start."""
 
-    def __init__(self, least_ratio: float, least_ns: int = 0) -> None:
-        self._least_ratio, self._least_ns = least_ratio, least_ns
-        self._shares: collections.deque[Share] = collections.deque(maxlen=_WINDOWS_KEPT)
-        self._longest: collections.deque[list[int]] = collections.deque(maxlen=_WINDOWS_KEPT)
+    def __init__(self, least_ratio: float) -> None:
+        self._least_ratio = least_ratio
+        # Of recent windows whose usual steps did not wait: the whole share, and the longest waits.
+        self._recent: collections.deque[tuple[Share, list[int]]] = collections.deque(
+            maxlen=_WINDOWS_KEPT
+        )
 
     def _matters(self, share: Share) -> bool:
-        return share.ratio >= self._least_ratio and share.part >= self._least_ns * share.steps
+        return share.ratio >= self._least_ratio and share.part >= _LEAST_DATA_NS * share.steps
 
-    def judge(self, window: Window, part: Ints) -> Share | None:
-        """Its share, if that matters in the usual steps, or over the recent windows together."""
-        whole = window.share(part, stalls=True)
-        self._shares.append(whole)
-        self._longest.append(np.sort(part)[-_CHANCE_STALLS:].tolist())
-        if self._matters(window.share(part, stalls=False)):
-            return whole
+    def judge(self, window: Window, waits: Ints, time: int) -> Share | None:
+        """Their share, if it matters. `time` is that of all the steps, and all between them."""
+        usual, whole = window.share(waits), Share(int(waits.sum()), time, len(waits))
+        if self._matters(usual):
+            self._recent.clear()
+            return whole if self._matters(whole) else usual
+        self._recent.append((whole, np.sort(waits)[-_CHANCE_STALLS:].tolist()))
         if not self._matters(whole):
             return None
-        recent = Share(*map(sum, zip(*self._shares, strict=True)))
-        chance = sum(sorted(time for each in self._longest for time in each)[-_CHANCE_STALLS:])
+        shares, longest = zip(*self._recent, strict=True)
+        recent = Share(*map(sum, zip(*shares, strict=True)))
+        chance = sum(sorted(wait for each in longest for wait in each)[-_CHANCE_STALLS:])
         rest = Share(recent.part - chance, recent.time - chance, recent.steps)
         return recent if self._matters(rest) else None

@@ -10,8 +10,7 @@ cdef Py_ssize_t _MAX_WAITING
 @cython.final
 cdef class Fetches:
     cdef readonly list waiting
-    cdef Py_ssize_t _batches
-    cdef bint _repeated
+    cdef Py_ssize_t _batches, _calls
     cdef list _lent, _loaders
     cdef Scope _borrower, _trainable, _latest
     cdef object _first_name, _latest_name

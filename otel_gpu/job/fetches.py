@@ -12,6 +12,8 @@ from otel_gpu.kinds import Flag
 HELD_NS: Final = 9 * 10**9
 # After this long in its own code, the job has moved on. Nor does the pipeline hold a call longer.
 GAP_NS: Final = 10**9
+# Frozen models run this often at most for one batch. More calls are an evaluation, or sampling.
+FROZEN_CALLS: Final = 4
 _HELD_NS: Final = HELD_NS
 _GAP_NS: Final = GAP_NS
 _MAX_WAITING: Final = 1024
@@ -24,10 +26,10 @@ class Fetches:
         self._loaders: list[int] = []  # those whose iterators were made for the waiting fetches
         self._lent: list[Scope] = []
         self._borrower: Scope | None = None
+        self._calls = 0  # from that one on
         # Inference calls in a row, such as an encoder's and a decoder's. A repeat begins a new row.
         self._latest: Scope | None = None
         self._first_name = self._latest_name = ""
-        self._repeated = False
         self._trainable: Scope | None = None  # the first of the row that had gradients on
 
     def add(self, fetch: Scope, starts: int) -> None:
@@ -64,15 +66,15 @@ class Fetches:
         if self.waiting:
             # One in another context may be another request's.
             self._lent = [fetch for fetch in self.take() if fetch.outer is call.outer]
-            self._borrower = call
+            self._borrower, self._calls = call, 0
             for fetch in self._lent:
                 fetch.move(call.span, 0)
         if self._latest is None or name in (self._first_name, self._latest_name):
             self._first_name, self._trainable = name, None
-            self._repeated = self._latest is not None
         if gradients and self._trainable is None:
             self._trainable = call
         self._latest, self._latest_name = call, name
+        self._calls += 1
 
     def calls_began(self) -> int:
         """When the calls that a backward follows began, or 0. Ask before `take`."""
@@ -92,8 +94,7 @@ class Fetches:
         now = monotonic_ns()
         if borrower is not None and latest is not None and not (borrower.trace or borrower.parent):
             fresh = bool(self._lent) and now - self._lent[-1].ended < _HELD_NS
-            # A model that ran again and again was evaluating or sampling, unless it was quick.
-            since = borrower.start if self._repeated else latest.ended or now
+            since = borrower.start if self._calls > FROZEN_CALLS else latest.ended or now
             return self._lent if fresh and now - since < _GAP_NS else []
         first = fetches[0] if fetches else None
         if first is None or now - first.ended < _HELD_NS:  # the rest are later still

@@ -22,8 +22,8 @@ cdef class Steps:
     cdef readonly bint watching
     cdef bint _searched, _explicit, _measured, _updated, _had_forward, _paused, _after_backward
     cdef nanoseconds _next_boundary, _busy_until
-    cdef word _optimizer, _iteration
-    cdef object _more_optimizers, _models
+    cdef word _optimizer, _iteration, _inferences
+    cdef object _more_optimizers
     cdef object _boundaries, _memory, _tokens
 
     @cython.locals(step=Scope)

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from otel_gpu.compiled.primitives import lookup, monotonic_ns, value_of
 from otel_gpu.job.context import user_step
-from otel_gpu.job.fetches import GAP_NS, HELD_NS, Fetches
+from otel_gpu.job.fetches import FROZEN_CALLS, GAP_NS, HELD_NS, Fetches
 from otel_gpu.job.scope import NO_MEMORY, Scope, describe_error
 from otel_gpu.journal.format import Record
 from otel_gpu.kinds import OPEN, UNKNOWN, Flag, SpanType
@@ -61,7 +61,7 @@ class Steps:
         self._had_forward = False
         self._paused = False  # which outlasts the step, for the next to take up its iteration
         self._busy_until = 0  # while paused: when the last fetch or model call ended
-        self._models: set[str] = set()  # ... and the inference calls made
+        self._inferences = 0  # ... and how many inference calls it has made
         self._after_backward = False  # with no training forward or update since
         self._iteration = 0
         self._optimizer = 0  # the first to have stepped in it, if any
@@ -105,7 +105,7 @@ class Steps:
         """
         track = self._track
         if self._paused and self._step is not None and not track.calls:
-            self._forward_in_pause(name, trains)
+            self._forward_in_pause(trains)
         if trains:
             self._after_backward = False
         if track.step is None:
@@ -261,6 +261,8 @@ class Steps:
                 if ran_out and self._pause() and scope.up is self._step:
                     scope.up = None
                 self._fetches.failed(scope, ran_out)
+                if self._paused and not ran_out and not self._inferences:
+                    self._reopen()  # to fail with it
         elif self._track.step is not None:
             self._last_call = scope
         if self._track.step is None:
@@ -281,7 +283,7 @@ class Steps:
         if track.step is None or last is None or track.calls or self._explicit:
             return False
         self._end_provisionally(last.ended)
-        self._paused, self._busy_until, self._models = True, last.ended, set()
+        self._paused, self._busy_until, self._inferences = True, last.ended, 0
         return True
 
     def _end_if_idle(self, now: int) -> None:
@@ -289,14 +291,15 @@ class Steps:
         if step is not None and (now - self._busy_until >= GAP_NS or now - step.ended >= HELD_NS):
             self.finish()
 
-    def _forward_in_pause(self, name: str, trains: bool) -> None:
-        """A frozen model runs once before training goes on. An evaluation runs its model again."""
+    def _forward_in_pause(self, trains: bool) -> None:
+        """Frozen models run on one batch before training goes on. An evaluation takes another."""
         self._end_if_idle(monotonic_ns())
-        if self._delimited() or (name in self._models and not trains):
+        evaluates = self._inferences >= (1 if self._fetches.waiting else FROZEN_CALLS)
+        if self._delimited() or (evaluates and not trains):
             self.finish()
         elif trains:
             self._reopen()
-        self._models.add(name)
+        self._inferences += 1
 
     def _reopen(self) -> None:
         track, step = self._track, self._step

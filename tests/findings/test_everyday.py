@@ -67,6 +67,35 @@ def test_two_stalls_however_long_are_no_bottleneck(captured):
     assert stalling(lambda number: number in (50, 300), 40 * SECOND, captured) == []
 
 
+def test_one_stall_does_not_revive_a_bottleneck_that_is_over():
+    def step(script, number, start):
+        fed = start + (SECOND if number < 300 else 40 * SECOND * (number == 500)) + US
+        script.scope(SpanType.STEP, "step", start, fed + SECOND, number=number)
+        script.scope(SpanType.DATA, "data", start, fed)
+        return fed + SECOND
+
+    run = play(step, 540, [Script(captured=False)])
+    assert max(each.time for each in run.findings if each.kind == "input_bound") < 700 * SECOND
+
+
+@pytest.mark.parametrize("outlier", ["data", "collective"])
+def test_what_an_epochs_long_validation_brings_with_it_is_no_bottleneck(outlier):
+    """The loader starts again, or this rank waits while another validates."""
+
+    def step(script, number, start):
+        extra = 2 * SECOND * (number % 50 == 0)
+        end = start + extra + 100 * MS
+        script.scope(SpanType.STEP, "step", start, end, number=number)
+        if extra and outlier == "data":
+            script.scope(SpanType.DATA, "data", start, start + extra)
+        elif extra:
+            script.kernel(NCCL, start, extra - US)
+        script.kernel("gemm", start + extra, 99 * MS)
+        return end + 30 * SECOND * (outlier == "data" and number % 50 == 49)
+
+    assert set(play(step, 400).kinds()) <= {"slow_step"}
+
+
 def test_a_gpu_that_idles_in_one_long_gap_is_not_short_of_launches():
     def step(script, number, start):
         script.scope(SpanType.STEP, "step", start, start + 100 * MS, number=number)
@@ -78,19 +107,19 @@ def test_a_gpu_that_idles_in_one_long_gap_is_not_short_of_launches():
     assert play(step, 12).findings == []
 
 
-@pytest.mark.parametrize(("seconds", "kinds"), [(100, []), (700, ["input_bound"])])
-def test_kernels_that_hide_the_wait_for_data_are_believed_while_capture_rests(seconds, kinds):
+@pytest.mark.parametrize(("later", "kinds"), [(450, []), (800, ["input_bound"])])
+def test_kernels_that_hide_the_wait_for_data_are_believed_until_it_grows(later, kinds):
     def step(script, number, start):
         if number in (0, 10):
             state = CaptureState.OFF if number else CaptureState.SAMPLING
             script.add("captures", Capture(state, start + (1 if number else -1), "cupti"))
         script.scope(SpanType.STEP, "step", start, start + SECOND, number=number)
-        script.scope(SpanType.DATA, "data", start, start + 450 * MS)
+        script.scope(SpanType.DATA, "data", start, start + (450 if number < 40 else later) * MS)
         if number < 10:
             script.kernel("gemm", start + 900 * MS, SECOND - US)
         return start + SECOND
 
-    assert play(step, seconds, [Script(captured=False)]).kinds() == kinds
+    assert play(step, 100, [Script(captured=False)]).kinds() == kinds
 
 
 def test_one_jobs_finding_does_not_silence_anothers():

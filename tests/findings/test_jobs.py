@@ -150,12 +150,16 @@ def test_a_crash_leaves_its_open_spans_as_errors(name, tmp_path):
     assert log.trace == telemetry.of_type("step")[3].trace
 
 
-@pytest.mark.parametrize(("block", "kinds"), [("scope('request')", []), ("step()", ["crash"])])
-def test_terminating_an_idle_job_is_a_crash_only_if_it_has_trained(block, kinds, tmp_path):
+@pytest.mark.parametrize(
+    ("block", "idle", "kinds"),
+    [("scope('request')", 2, []), ("scope('batch')", 0, ["crash"]), ("step()", 2, ["crash"])],
+)
+def test_terminating_a_job_is_a_crash_unless_it_is_an_idle_server(block, idle, kinds, tmp_path):
     source = f"""
-    import signal, otel_gpu
+    import signal, time, otel_gpu
     with otel_gpu.{block}:
         pass
+    time.sleep({idle})
     signal.raise_signal(signal.SIGTERM)
     """
     logs = run_script(source, tmp_path, status=-signal.SIGTERM).telemetry.findings()

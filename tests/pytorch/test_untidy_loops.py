@@ -8,7 +8,7 @@ PASS, UPDATE = "forward Net, backward", "optimizer SGD"
 FED, FIRST = f"data, {PASS}", f"data start, data, {PASS}"
 WHOLE, TAIL = f"step({FIRST}, {FED}, {UPDATE})", f"step({FED})"
 EVALUATION = "forward Net(data start, data)", "forward Net(data)"
-NEW = "data start, data"
+NEW, TWICE = "data start, data", "forward Identity, forward Identity"
 
 # Each scenario's traces, and its steps' iterations.
 EXPECTED = {
@@ -33,11 +33,16 @@ EXPECTED = {
         [0, 0, 1],
     ),
     "inner_loader": ([f"step({NEW}, forward Net, data, forward Linear, backward, {UPDATE})"], [0]),
-    "sampling_first": ([f"forward Net({NEW})", "forward Net", f"step({PASS}, {UPDATE})"], [0]),
+    "replay": ([f"step(forward Net, {NEW}, {TWICE}, {PASS}, {UPDATE})"], [0]),
+    "failed_fetch": ([f"step(forward Net, {NEW})", f"step({PASS}, {UPDATE})"], [0, 1]),
+    "sampling_first": (
+        [f"forward Net({NEW})", *["forward Net"] * 4, f"step({PASS}, {UPDATE})"],
+        [0],
+    ),
     "evaluation_then_no_module": (["forward Net", "step(backward)"], [0]),
     "new_iterators": ([f"step({NEW}, {NEW}, forward Net, {FIRST}, {UPDATE})"] * 2, [0, 1]),
     "looks_at_the_data": (["data start", "data"] * 3 + [f"step({FIRST}, {UPDATE})"], [0]),
-    "slow_teacher": ([f"step({NEW}, forward Identity, forward Slow, {PASS}, {UPDATE})"], [0]),
+    "slow_teacher": ([f"step({NEW}, {TWICE}, forward Slow, {PASS}, {UPDATE})"], [0]),
     "trained_in_eval_mode": (
         [
             "forward Net",
@@ -68,7 +73,7 @@ def test_traces_and_iterations(job, name):
     for step in steps:
         phases = ran.telemetry.children(step)
         assert 0 <= phases[0].start - step.start < 0.5e9
-        assert step.end == phases[-1].end
+        assert step.end == phases[-1].end or (step.error and step.end > phases[-1].end)
 
 
 def test_nothing_is_reported_and_every_span_has_its_parent(job):

@@ -1,5 +1,6 @@
 """Loops that leave off before their update, or whose forward does not look like training."""
 
+import contextlib
 import time
 
 import torch
@@ -130,6 +131,22 @@ def shape_check():
 
 
 @scenario
+def replay():
+    (model, optimizer), teacher = trainee(), nn.Identity().eval()
+    output = model(batch())
+    train(model, optimizer, teacher(teacher(next(iter(loader(1))))) + output)
+
+
+@scenario
+def failed_fetch():
+    model, optimizer = trainee()
+    model(batch())
+    with contextlib.suppress(ZeroDivisionError):
+        next(iter(loader(1, collate_fn=lambda _: 1 / 0)))
+    train(model, optimizer, batch())
+
+
+@scenario
 def inner_loader():
     (model, optimizer), head = trainee(), nn.Linear(4, 4)
     train(head, optimizer, sum(model(x) for x in loader(1)))
@@ -159,9 +176,9 @@ def looks_at_the_data():
 def sampling_first():
     model, optimizer = trainee()
     x = next(iter(loader(1)))
-    for _ in range(2):
+    for _ in range(5):
         model.eval()(x)
-        time.sleep(A_WHILE / 2)
+        time.sleep(A_WHILE / 5)
     train(model.train(), optimizer, x)
 
 
@@ -174,9 +191,9 @@ def evaluation_then_no_module():
 
 @scenario
 def slow_teacher():
-    teacher, (student, optimizer) = Slow().eval(), trainee()
+    teacher, quick, (student, optimizer) = Slow().eval(), nn.Identity().eval(), trainee()
     for x in loader(1):
-        train(student, optimizer, teacher(nn.Identity().eval()(x)))
+        train(student, optimizer, teacher(quick(quick(x))))
 
 
 @scenario
