@@ -125,6 +125,7 @@ def test_without_a_device_or_the_setting_there_is_no_window(tmp_path):
 
 # Each scenario begins with a window open, since the schedule is told that one is always due.
 SHARING = """
+import contextlib
 from otel_gpu.job import session, window_schedule
 from tests.fakes.capture import FakeCapture
 window_schedule.Schedule.passes, window_schedule.Schedule.due = lambda *_: True, 0
@@ -181,8 +182,8 @@ def after_one_beside_it():
     return plain()
 
 def nested():
-    # The inner one ends the outer, whose exit then stops whatever runs.
-    with torch.profiler.profile():
+    # The inner one ends the outer, whose exit then stops whatever runs. Older releases raise.
+    with contextlib.suppress(RuntimeError), torch.profiler.profile():
         found = plain()
         train(1)
     train(3)
