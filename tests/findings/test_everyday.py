@@ -344,10 +344,16 @@ def test_outputs_that_an_evaluation_gathers_are_no_leak():
 @pytest.mark.parametrize(
     ("error", "where"),
     [
-        ("RuntimeError: DefaultCPUAllocator: can't allocate memory", ["host"]),
-        ("MemoryError: ", ["host"]),
-        ("RuntimeError: Caught MemoryError in DataLoader worker process 0.", ["host"]),
-        ("JaxRuntimeError: RESOURCE_EXHAUSTED: Error allocating device buffer", ["device"]),
+        ("RuntimeError: DefaultCPUAllocator: can't allocate memory", ["host memory in data"]),
+        ("MemoryError: ", ["host memory in data"]),
+        (
+            "RuntimeError: Caught MemoryError in DataLoader worker process 0.",
+            ["host memory in data"],
+        ),
+        (
+            "JaxRuntimeError: RESOURCE_EXHAUSTED: Error allocating device buffer",
+            ["device memory in data: 1 GiB allocated, 1 GiB reserved"],
+        ),
         ("RpcError: RESOURCE_EXHAUSTED: Received message larger than max", []),
     ],
 )
@@ -357,8 +363,8 @@ def test_an_error_says_which_memory_ran_out_if_any(error, where):
     span = script.scope(SpanType.DATA, "data", SECOND)
     script.end(span, 2 * SECOND, flags=Flag.FAILED, error=error)
     run.finish(script)
-    assert [finding.message.split(":")[0].rstrip(".") for finding in run.findings] == [
-        f"job ran out of {memory} memory in data" for memory in where
+    assert [finding.message for finding in run.findings] == [
+        f"job ran out of {memory}." for memory in where
     ]
 
 
