@@ -56,7 +56,7 @@ class Training:
     def _made(self, optimizer: Any) -> None:
         """It has no part in a step that ended before it existed."""
         self._count(optimizer)
-        if (track := self._track()) is not None:
+        if (track := self._calls.recorder.track_if_recording()) is not None:
             track.steps.settle()
 
     def _count(self, optimizer: Any) -> None:
@@ -100,10 +100,5 @@ class Training:
             scope.note(_SKIPPED)
 
     def gradients_cleared(self) -> None:
-        if (track := self._track()) is not None:
+        if (track := self._calls.recorder.track_if_recording()) is not None:
             track.steps.discard_gradients()
-
-    def _track(self) -> Track | None:
-        """Only if the process has recorded something already."""
-        recorder = self._calls.recorder
-        return None if recorder.writer is None else recorder.track()

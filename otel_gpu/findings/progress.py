@@ -134,7 +134,6 @@ class Progress:
             longest = int((steps.end - steps.start - steps.compile - steps.checkpoint).max())
             self.longest_step = max(self.longest_step or 0, longest)
             self._calls += len(steps)
-            self.warmed_up |= self._calls >= _WARM_CALLS or bool(
-                (steps.type == SpanType.STEP).any()
-            )
-            self.fetches |= bool(steps.data[steps.type == SpanType.STEP].any())
+            training = steps.type == SpanType.STEP
+            self.warmed_up |= self._calls >= _WARM_CALLS or bool(training.any())
+            self.fetches |= bool(steps.data[training].any())

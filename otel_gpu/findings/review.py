@@ -12,6 +12,7 @@ from otel_gpu.output.spans import Attributes, SpanLink, Value
 from otel_gpu.pipeline.breakdown import Figures
 from otel_gpu.pipeline.release import Release
 from otel_gpu.pipeline.shapes import known, parse_attributes
+from otel_gpu.table import Ints
 
 
 @dataclass
@@ -78,6 +79,11 @@ class Review:
     def attributes(self, row: int) -> Attributes:
         release = self.release
         return parse_attributes(release.strings.values[int(release.scopes.attributes[row])])
+
+    def wait_steps(self) -> Ints:
+        """For each of the release's waits, its row among the steps, or -1."""
+        rows: Ints = np.append(self.figures.of_scope, -1)[self.release.wait_owner]
+        return rows
 
     def visible_row(self, span: int) -> int | None:
         rows = np.flatnonzero((self.release.scopes.span == np.uint64(span)) & ~self.release.hidden)

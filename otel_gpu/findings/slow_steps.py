@@ -56,7 +56,7 @@ def _make_up(review: Review) -> Ints:
         figures.of_scope[rows], np.fromiter(map(zlib.crc32, texts), np.int64)[group], count
     )
     # Timed on the host, a step that waits for the device pays for all those that ran ahead.
-    waiting = np.append(figures.of_scope, -1)[release.wait_owner]
+    waiting = review.wait_steps()
     waits = np.bincount(waiting[waiting >= 0], minlength=count)
     make_up: Ints = sums + waits * (figures.steps.compute == UNKNOWN)
     return make_up

@@ -25,7 +25,7 @@ class Stalls:
     def count_within(self, review: Review, chosen: Ints) -> None:
         """Count those inside some of the review's steps."""
         release, figures = review.release, review.figures
-        step = np.append(figures.of_scope, -1)[release.wait_owner]
+        step = review.wait_steps()
         rows = np.flatnonzero((figures.stalls > 0) & np.isin(step, chosen))
         for row in rows[np.argsort(-figures.stalls[rows])][:_MAX_CALLS].tolist():
             call = release.strings.values[release.waits.name[row]]
@@ -52,7 +52,7 @@ class Stalls:
         release, free_before = review.release, self._device_free
         work = release.work
         self._device_free = int(work.end.max(initial=free_before))
-        waits = release.waits[np.append(review.figures.of_scope, -1)[release.wait_owner] < 0]
+        waits = release.waits[review.wait_steps() < 0]
         if not len(waits):
             return []
         order = intervals.in_order(work.launched)

@@ -28,6 +28,7 @@ cdef class Recorder:
 
     @cython.locals(track=Track)
     cpdef Track track(self)
+    cpdef Track track_if_recording(self)
 
     @cython.locals(span=word)
     cpdef word new_span(self) noexcept

@@ -106,6 +106,10 @@ class Recorder:
         track: Track | None = self._threads.get()
         return self._new_track() if track is None else track
 
+    def track_if_recording(self) -> Track | None:
+        """As `track`, but it never opens the journal."""
+        return None if self.writer is None else self.track()
+
     def new_span(self) -> int:
         # No call lies between the read and the store, so no other thread can run there.
         span = self._last_span = self._last_span + 1

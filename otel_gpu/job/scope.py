@@ -35,6 +35,10 @@ def describe_error(error: BaseException | None) -> str:
     return type(error).__name__
 
 
+def new_trace_id() -> int:
+    return int.from_bytes(os.urandom(16), "big") | 1
+
+
 def _passed_on(name: str, default: object = None) -> Callable[..., Any]:
     def method(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
         span = scope._app_span()
@@ -154,7 +158,7 @@ class Scope:
             while not root.trace and root.up is not None:
                 root = root.up
             if not root.trace:
-                root.move(root.parent, int.from_bytes(os.urandom(16), "big") | 1)
+                root.move(root.parent, new_trace_id())
             self.move(self.parent, root.trace, Flag.PINNED)
         return self.trace
 

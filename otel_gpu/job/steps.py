@@ -12,13 +12,12 @@ That step has a trace of its own, since no rank knows whether the others have sp
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import TYPE_CHECKING, Any, Final
 
 from otel_gpu.compiled.primitives import lookup, monotonic_ns, value_of
 from otel_gpu.job.context import user_step
 from otel_gpu.job.fetches import FROZEN_CALLS, GAP_NS, HELD_NS, Fetches
-from otel_gpu.job.scope import NO_MEMORY, Scope, describe_error
+from otel_gpu.job.scope import NO_MEMORY, Scope, describe_error, new_trace_id
 from otel_gpu.journal.format import Record
 from otel_gpu.kinds import OPEN, UNKNOWN, Flag, SpanType
 
@@ -335,7 +334,7 @@ class Steps:
         step = Scope()
         if self._paused:
             step.span, step.parent, self._paused = recorder.new_span(), 0, False
-            step.trace = int.from_bytes(os.urandom(16), "big") | 1
+            step.trace = new_trace_id()
         else:
             self._iteration = recorder.number_step(step, iteration)
         step.track, step.span_type, step.ended, step.step = track, _STEP, 0, step

@@ -44,8 +44,7 @@ def answering(folder: str | os.PathLike[str]) -> Iterator[bool]:
 
 def prepare(recorder: Recorder) -> None:
     """Get into the journal what would otherwise wait for the program's next move."""
-    track = recorder.track() if recorder.writer is not None else None
-    if track is not None:
+    if (track := recorder.track_if_recording()) is not None:
         track.steps.settle()
     for capture in recorder.captures:
         capture.flush()
