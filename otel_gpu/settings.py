@@ -160,7 +160,12 @@ class Settings(Environment):
         "auto", "Where kernels come from. `auto` is CUPTI where it works, else profiler windows."
     )
     operators: bool = setting(False, "Run profiler windows on the CPU too, for `operator` spans.")
-    duty_cycle: float = setting(1.0, "Share of the time that CUPTI captures.", gt=0, le=1)
+    duty_cycle: float | None = setting(
+        None,
+        "Share of the time that CUPTI captures. By default all of it, unless that slows the job.",
+        gt=0,
+        le=1,
+    )
     cuda_graphs: Annotated[Literal["nodes", "whole"], folded] = setting(
         "nodes", "Whether a CUDA graph shows each node, or one span."
     )
@@ -223,6 +228,8 @@ class Settings(Environment):
 
         own = {field.name for field in dataclasses.fields(JobConfig)}
         shared = self.model_dump(include=own - {"run_id"})
+        if self.detail == "full" and self.duty_cycle is None:
+            shared["duty_cycle"] = 1.0
         return JobConfig(
             folder=str(folder),
             run_id=self.run_id or os.urandom(8).hex(),

@@ -20,7 +20,6 @@ NOT_BUILT: Final = (
     "otel-gpu was installed without its C library, so NVTX is not recorded and kernels come only "
     "from profiler windows: install a C compiler, then reinstall otel-gpu"
 )
-# Long enough to hold whole steps, since totals are reported only for those.
 _WINDOW_MS: Final = 2000
 
 
@@ -58,7 +57,8 @@ def options(config: JobConfig) -> str:
         "xla_ranges": config.xla_ranges,
         "whole_graphs": config.cuda_graphs == "whole",
         "window_ms": _WINDOW_MS,
-        "rest_ms": min(_WINDOW_MS / config.duty_cycle - _WINDOW_MS, 2**40),
+        "rest_ms": min(_WINDOW_MS / (config.duty_cycle or 1) - _WINDOW_MS, 2**36),
+        "budgeted": config.duty_cycle is None,
         "buffer_bytes": min(config.buffer_bytes, 2**40),
         "device_buffer_bytes": min(config.device_buffer_bytes, 2**40),
     }

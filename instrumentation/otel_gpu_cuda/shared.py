@@ -14,8 +14,9 @@ OPTIONS: Final = (
     "nvtx",
     "xla_ranges",
     "whole_graphs",
-    "window_ms",  # how long the duty cycle captures
-    "rest_ms",  # and how long it then does not; 0 for always on
+    "window_ms",  # how long a fixed duty cycle captures, at least
+    "rest_ms",  # and how long it then does not; 0 if there is none
+    "budgeted",  # whether to rest when tracing would slow the job
     "buffer_bytes",
     "device_buffer_bytes",
 )

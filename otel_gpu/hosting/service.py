@@ -169,6 +169,8 @@ class Service:
             if ending.orderly or now - self._unexplained.setdefault(ending.key, now) >= SECOND:
                 self._end(ending, self._unexplained.get(ending.key, now))
         pipeline.advance(now, hurry)
+        for key, each in pipeline.processes.items():
+            reader.advise(key, each.pace, pipeline.detail_until)
         if metrics_due:
             self._next_metrics = now + self._metric_interval
             pipeline.send_metrics(now)

@@ -25,7 +25,7 @@ class JobConfig:
     module_depth: int
     kernels: str
     operators: bool
-    duty_cycle: float
+    duty_cycle: float | None
     cuda_graphs: str
     cupti_path: str | None
     nvtx: bool

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+
 from otel_gpu.batch import Batch, Process
 from otel_gpu.conventions import attributes as names
 from otel_gpu.conventions import metrics
@@ -23,6 +25,7 @@ from otel_gpu.processes import HostMemory
 _OVERFLOWS = {"journal_full", "vendor_buffer_full", "reader_died"}
 # So do these, which may hit some nodes of a graph; but a file does not say when they happened.
 _LIVE_LOSSES = {"bad_timestamp", "unfinished"}
+_PACE_STEPS = 16
 
 
 class ProcessPipeline:
@@ -38,6 +41,7 @@ class ProcessPipeline:
         self._last_reading = UNKNOWN
         self._queue: list[Batch] = []
         self._breakdown = Breakdown()
+        self._lengths: collections.deque[int] = collections.deque(maxlen=_PACE_STEPS)
         if fanout.offers("send_samples"):
             self.metrics.series.on_samples = lambda metric, labels, *samples: fanout.call(
                 "send_samples",
@@ -53,6 +57,12 @@ class ProcessPipeline:
     @property
     def last_seen(self) -> int:
         return max(self.last_progress, self._last_reading)
+
+    @property
+    def pace(self) -> int:
+        """How long the longer of its recent steps or calls took, or 0."""
+        lengths = sorted(self._lengths)
+        return lengths[(len(lengths) - 1) * 3 // 4] if lengths else 0
 
     def add(self, batch: Batch) -> None:
         self._queue.append(batch)
@@ -121,6 +131,8 @@ class ProcessPipeline:
         totals = add_up(release, self.timeline.coverage)
         self.timeline.carry(release, totals)
         review = Review(release, self._breakdown.measure(release, totals), self.process)
+        steps = review.figures.steps
+        self._lengths.extend((steps.end - steps.start)[-_PACE_STEPS:].tolist())
         with self._shared.containing("some findings"):
             found += self.inspector.review(review)
             if final:

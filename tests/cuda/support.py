@@ -1,10 +1,26 @@
 """What the tests of the C library share."""
 
+import textwrap
 from pathlib import Path
 
+import hatch_build
 from tests.fakes import cuda
+from tests.support.commands import run_script
 
 PROGRAMS = Path(__file__).parent / "programs"
+PRELUDE = """
+import os, threading, time
+import otel_gpu
+from otel_gpu.job import session
+from tests.fakes.cuda import gpu
+from tests.support.waiting import until
+(capture,) = session.current().recorder.captures
+"""
+
+
+def run_job(source, folder, env=None, major=13, **options):
+    env = cuda.environment(major) | (env or {})
+    return run_script(PRELUDE + textwrap.dedent(source), folder, env, **options)
 
 
 def build_program(name, folder, *flags):
@@ -12,6 +28,14 @@ def build_program(name, folder, *flags):
     fakes = cuda.build(13, *flags)
     libraries = (fakes / "libcuda.so.1", fakes / "libcupti.so.13", f"-Wl,-rpath,{fakes}")
     return cuda.compile_c(folder / name, PROGRAMS / f"{name}.c", *libraries, *flags)
+
+
+def build_with_library(name, folder):
+    """A C program with our sources compiled into it, for CUPTI 12's real record iterator."""
+    cuda.write_names(folder, 12)
+    (folder / "generated.h").write_text(hatch_build.header())
+    sources = (PROGRAMS / f"{name}.c", *hatch_build.SOURCES.glob("*.c"))
+    return cuda.compile_c(folder / name, "-O0", f"-I{hatch_build.SOURCES}", *sources, major=12)
 
 
 def dropped(telemetry):

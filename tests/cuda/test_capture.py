@@ -1,26 +1,9 @@
 """CUPTI capture through `otel-gpu run`, against the fake GPU."""
 
-import textwrap
-
 import pytest
 
-from tests.cuda.support import dropped, kernel_names, one, warnings
+from tests.cuda.support import dropped, kernel_names, one, run_job, warnings
 from tests.fakes import cuda
-from tests.support.commands import run_script
-
-PRELUDE = """
-import os, threading, time
-import otel_gpu
-from otel_gpu.job import session
-from tests.fakes.cuda import gpu
-from tests.support.waiting import until
-(capture,) = session.current().recorder.captures
-"""
-
-
-def run_job(source, folder, env=None, major=13, **options):
-    env = cuda.environment(major) | (env or {})
-    return run_script(PRELUDE + textwrap.dedent(source), folder, env, **options)
 
 
 @pytest.fixture(scope="module", params=[12, 13])

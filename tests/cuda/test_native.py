@@ -15,7 +15,7 @@ from otel_gpu.journal.reader import Reader
 from otel_gpu.kinds import Direction, LaunchKind, SpanType
 from otel_gpu.settings import Settings
 from otel_gpu_cuda import library, shared
-from tests.cuda.support import PROGRAMS, build_program
+from tests.cuda.support import build_program, build_with_library
 from tests.fakes import cuda
 from tests.support.commands import run
 
@@ -39,12 +39,7 @@ def test_a_moved_field_would_be_noticed(tmp_path):
 
 
 def test_the_decoder_with_the_real_iterator_and_the_real_names_of_calls(tmp_path):
-    cuda.write_names(tmp_path, 12)
-    (tmp_path / "generated.h").write_text(hatch_build.header())
-    sources = (PROGRAMS / "iterator.c", *hatch_build.SOURCES.glob("*.c"))
-    program = cuda.compile_c(
-        tmp_path / "iterator", "-O0", f"-I{hatch_build.SOURCES}", *sources, major=12
-    )
+    program = build_with_library("iterator", tmp_path)
     run([program, cuda.REAL_CUPTI_12, tmp_path / "journal"], tmp_path)
 
     (batch,) = Reader(tmp_path / "journal").poll()

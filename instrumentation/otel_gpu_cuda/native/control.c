@@ -8,7 +8,9 @@
 #include <string.h>
 #include <sys/prctl.h>
 
+#include "decode.h"
 #include "devices.h"
+#include "duty.h"
 #include "journal.h"
 #include "loading.h"
 #include "names.h"
@@ -30,7 +32,7 @@ static _Atomic bool configured, uses_cuda, off_limits, described;
 static bool claimed;
 static _Atomic int pauses, callers;
 static uintptr_t generation; /* of the flushing thread, which ends when this changes */
-static int64_t next_switch;  /* of the duty cycle */
+static Duty duty;
 static char cupti_path[PATH_MAX];
 
 bool control_enter_cuda(void) {
@@ -105,10 +107,17 @@ static void at_exit(void) {
         sleep_for(MILLISECOND);
 }
 
-static void open_window(bool early) {
-    int result =
-        tracing_enable(options[OPTION_REST_MS] ? CAPTURE_STATE_SAMPLING : CAPTURE_STATE_ON, early);
-    next_switch = now() + options[OPTION_WINDOW_MS] * MILLISECOND;
+static Facts facts(void) {
+    return (Facts){now(), read_clock(CLOCK_REALTIME), launches_awaited, journal_hint(HEADER_PACE),
+                   journal_hint(HEADER_DETAIL_UNTIL)};
+}
+
+static void follow_duty(bool early) {
+    duty_update(&duty, facts());
+    if (duty.state == CAPTURE_STATE_OFF && options[OPTION_BUDGETED])
+        warn_once("budget", "tracing every kernel would slow this launch-bound job, so they are "
+                            "now sampled: OTEL_GPU_DUTY_CYCLE=1 traces them all");
+    int result = tracing_switch(duty.state, early);
     if (!result) return;
     release(0);
     refused(result);
@@ -124,20 +133,10 @@ static void claim(bool early) {
     if (result)
         refused(result);
     else
-        open_window(early);
+        follow_duty(early);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     /* Each time, to run before CUPTI's own handlers: it may have only now started, or restarted. */
     if (claimed) atexit(at_exit);
-}
-
-static void follow_duty_cycle(void) {
-    if (!options[OPTION_REST_MS] || now() < next_switch) return;
-    if (tracing_is_enabled()) {
-        tracing_disable();
-        next_switch = now() + options[OPTION_REST_MS] * MILLISECOND;
-    } else {
-        open_window(false);
-    }
 }
 
 static void *keep_flushing(void *own_generation) {
@@ -150,12 +149,12 @@ static void *keep_flushing(void *own_generation) {
         bool wanted = generation == (uintptr_t)own_generation && status == STATUS_ATTACHED;
         if (wanted && still_claimed()) {
             tracing_flush();
-            follow_duty_cycle();
+            follow_duty(false);
         }
         wait = described ? FLUSH_INTERVAL : wait + MILLISECOND;
         if (wait > FLUSH_INTERVAL) wait = FLUSH_INTERVAL;
-        int64_t left = next_switch - now();
-        if (claimed && options[OPTION_REST_MS] && left < wait) wait = left > 0 ? left : 0;
+        int64_t left = duty.next_change - now();
+        if (claimed && left < wait) wait = left > 0 ? left : 0;
         pthread_mutex_unlock(&lock);
         if (!wanted) return NULL;
     }
@@ -187,6 +186,7 @@ static void attach(bool early) {
         status = STATUS_ATTACHED;
         described = false;
         names_repeat();
+        duty_begin(&duty, facts());
         if (!start_thread(keep_flushing, (void *)++generation))
             fail("no thread could be started");
         else if (!pauses)

@@ -7,15 +7,20 @@
 
 _Atomic int64_t cupti_offset, tracing_began;
 _Atomic bool flush_is_forced;
+_Atomic uint64_t launches_awaited;
 
 /* Device times are interpolated, so only what is this far out counts as wrong. */
 #define TOLERANCE (10 * SECOND)
 /* Records decoded under one hold of the lock, which the job's NVTX calls may be waiting for. */
 enum { RUN = 64, NEIGHBOURS = 8 };
+/* Queued kernels follow each other more closely than this. */
+#define QUEUED_GAP_NS 4000
 
 typedef struct {
     int64_t offset, earliest, latest, wanted_from;
-    uint64_t bad, unfinished;
+    uint64_t bad, unfinished, awaited;
+    int64_t busy_until[16]; /* by device */
+    uint32_t correlation;   /* of the last work */
 } Pass;
 
 static bool convert_times(Pass *pass, Record *record, bool blocks) {
@@ -118,24 +123,39 @@ static bool is_wanted(const Pass *pass, const Record *work) {
     return !pass->wanted_from || (int64_t)(work->words[1] - pass->offset) >= pass->wanted_from;
 }
 
+/* A graph's nodes are one launch. */
+static void count_if_awaited(Pass *pass, const Record *work) {
+    int64_t *busy_until = &pass->busy_until[(work->words[0] >> 16) % COUNT(pass->busy_until)];
+    int64_t start = (int64_t)work->words[1], end = (int64_t)work->words[2];
+    uint32_t correlation = (uint32_t)work->words[3];
+    pass->awaited += start - *busy_until > QUEUED_GAP_NS && correlation != pass->correlation;
+    pass->correlation = correlation;
+    if (end > *busy_until) *busy_until = end;
+}
+
 static void decode_records(Pass *pass, void *const *records, size_t count) {
     for (size_t at = 0; at < count && journal_enter(DEVICE_BUFFER);) {
         for (size_t end = at + RUN; at < count && at < end; at++) {
             uint32_t kind = *(const uint32_t *)records[at];
             Record record;
             const char *name;
-            if (kind == KIND_RUNTIME || kind == KIND_DRIVER)
+            if (kind == KIND_RUNTIME || kind == KIND_DRIVER) {
                 decode_call(pass, records, count, at);
-            else if (read_work(records[at], &record, &name) && is_wanted(pass, &record) &&
-                     convert_times(pass, &record, false))
+            } else if (read_work(records[at], &record, &name) && is_wanted(pass, &record) &&
+                       convert_times(pass, &record, false)) {
+                count_if_awaited(pass, &record);
                 journal_write(DEVICE_BUFFER, record, name, NULL, RESERVED_SLOTS);
+            }
         }
         journal_unlock();
     }
 }
 
 void decode_buffer(uint8_t *buffer, size_t used, int64_t wanted_from) {
-    Pass pass = {cupti_offset, tracing_began - TOLERANCE, now() + TOLERANCE, wanted_from, 0, 0};
+    Pass pass = {.offset = cupti_offset,
+                 .earliest = tracing_began - TOLERANCE,
+                 .latest = now() + TOLERANCE,
+                 .wanted_from = wanted_from};
     void *records[1024], *record = NULL;
     int result = used ? 0 : ERROR_MAX_LIMIT_REACHED;
     while (!result) {
@@ -147,6 +167,7 @@ void decode_buffer(uint8_t *buffer, size_t used, int64_t wanted_from) {
     }
     /* The iterator stopped at an incomplete record. How many lay behind it cannot be known. */
     pass.unfinished += result != ERROR_MAX_LIMIT_REACHED;
+    launches_awaited += pass.awaited;
     journal_count_drops(DEVICE_BUFFER, DROP_BAD_TIMESTAMP, pass.bad);
     journal_count_drops(DEVICE_BUFFER, DROP_UNFINISHED, pass.unfinished);
 }

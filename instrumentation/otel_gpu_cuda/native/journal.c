@@ -154,6 +154,13 @@ bool journal_write(Buffer buffer, Record record, const char *name, const char *a
 uint64_t journal_new_span(void) { return first_span + spans++; }
 bool journal_owns_span(uint64_t span) { return span - first_span < spans; }
 
+int64_t journal_hint(int word) {
+    journal_lock();
+    int64_t value = strings.header ? (int64_t)strings.header[word] : 0;
+    journal_unlock();
+    return value;
+}
+
 void journal_put(Buffer buffer, Record record, const char *name, const char *attributes,
                  uint64_t spare) {
     if (!journal_enter(buffer)) return;

@@ -39,6 +39,7 @@ uint64_t journal_new_span(void);
 bool journal_owns_span(uint64_t span);
 
 /* These take the lock themselves. */
+int64_t journal_hint(int word); /* what the reader has put in that word of the header, or 0 */
 void journal_put(Buffer buffer, Record record, const char *name, const char *attributes,
                  uint64_t spare);
 void journal_count_drops(Buffer buffer, int reason, uint64_t count);

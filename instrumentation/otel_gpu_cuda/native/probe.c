@@ -14,7 +14,7 @@ EXPORT int otel_gpu_cuda_probe(const char *setting, char *outcome, size_t size) 
     }
     int result = tracing_claim();
     if (!result) {
-        result = tracing_enable(CAPTURE_STATE_ON, true);
+        result = tracing_switch(CAPTURE_STATE_ON, true);
         tracing_release(0);
     }
     if (result)

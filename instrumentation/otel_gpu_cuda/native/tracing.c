@@ -11,8 +11,8 @@
 /* Work before calls, and back again: a launch is then never traced without its work. */
 static const int kinds[] = {KIND_CONCURRENT_KERNEL, KIND_MEMCPY,  KIND_MEMCPY2,
                             KIND_MEMSET,            KIND_RUNTIME, KIND_DRIVER};
-static bool enabled[COUNT(kinds)], announced, clock_is_ours, clock_is_checkable;
-static int earlier_thread_ids;
+static bool enabled[COUNT(kinds)], clock_is_ours, clock_is_checkable;
+static int announced = CAPTURE_STATE_OFF, earlier_thread_ids;
 static int64_t flushed, enabled_at;
 static _Atomic int64_t epoch;
 /* A client that takes our callbacks, or disables our kinds, makes the GPU look idle. So each flush
@@ -44,6 +44,7 @@ static bool clock_agrees(int64_t offset) {
 
 static void announce(int state, int64_t time) {
     journal_put(DEVICE_BUFFER, (Record){{TAG(RECORD_CAPTURE, state, 0), time}}, "cupti", NULL, 0);
+    announced = state;
 }
 
 int tracing_claim(void) {
@@ -84,7 +85,7 @@ bool tracing_was_taken(void) {
            (clock_is_checkable && measure_offset(&offset) && !clock_agrees(offset));
 }
 
-bool tracing_is_enabled(void) { return announced; }
+static bool is_enabled(void) { return announced != CAPTURE_STATE_OFF; }
 
 /* CUPTI crashes the process at the launch of a graph that was made while this kind was off. So it
  * is enabled before there can be any graph or not at all, and then left on. */
@@ -94,35 +95,14 @@ static void trace_whole_graphs(bool early) {
     if (!begun) warn_once("graphs", "graphs can be traced whole only from CUDA's start: nodes show");
 }
 
-int tracing_enable(int state, bool early) {
-    buffers_wanted_since = now();
-    buffers_resting = false;
-    for (size_t at = 0; at < COUNT(kinds); at++) {
-        int result = cupti->cuptiActivityEnable(kinds[at]);
-        if (result) {
-            tracing_disable();
-            return result;
-        }
-        enabled[at] = true;
-    }
-    /* Even a silenced call costs time. Enabling calls singly, without their kinds, is a third
-     * cheaper, but CUPTI overlooks that once it has a context: after any pause or rest. */
-    calls_silence_ignored();
-    if (options[OPTION_WHOLE_GRAPHS]) trace_whole_graphs(early);
-    announce(state, enabled_at = now());
-    announced = true;
-    return 0;
-}
-
 static void announce_end(int64_t time) {
-    if (announced) announce(CAPTURE_STATE_OFF, time);
-    announced = false;
+    if (is_enabled()) announce(CAPTURE_STATE_OFF, time);
 }
 
 /* When records have stopped coming, nothing since the last flush can be vouched for. */
 static int64_t last_heard(void) { return flushed > enabled_at ? flushed : enabled_at + 1; }
 
-void tracing_disable(void) {
+static void disable(void) {
     announce_end(silences ? last_heard() : now());
     for (size_t at = COUNT(kinds); at--; enabled[at] = false)
         if (enabled[at]) cupti->cuptiActivityDisable(kinds[at]);
@@ -132,11 +112,40 @@ void tracing_disable(void) {
     journal_unlock();
 }
 
+static int enable(bool early) {
+    buffers_wanted_since = now();
+    buffers_resting = false;
+    for (size_t at = 0; at < COUNT(kinds); at++) {
+        int result = cupti->cuptiActivityEnable(kinds[at]);
+        if (result) {
+            disable();
+            return result;
+        }
+        enabled[at] = true;
+    }
+    /* Even a silenced call costs time. Enabling calls singly, without their kinds, is a third
+     * cheaper, but CUPTI overlooks that once it has a context: after any pause or rest. */
+    calls_silence_ignored();
+    if (options[OPTION_WHOLE_GRAPHS]) trace_whole_graphs(early);
+    return 0;
+}
+
+int tracing_switch(int state, bool early) {
+    if (state == announced) return 0;
+    if (state == CAPTURE_STATE_OFF) {
+        disable();
+        return 0;
+    }
+    int result = is_enabled() ? 0 : enable(early);
+    if (!result) announce(state, enabled_at = now());
+    return result;
+}
+
 static void flush(uint32_t flags) {
     int64_t time = now(), offset = 0;
     if (!clock_is_ours && measure_offset(&offset)) cupti_offset = offset;
     uint64_t callbacks = buffers_callbacks, lent = buffers_lent_here;
-    bool asked = announced && per_thread_buffers && make_traced_call();
+    bool asked = is_enabled() && per_thread_buffers && make_traced_call();
     answers |= buffers_lent_here != lent;
     flush_is_forced = flags;
     cupti->cuptiActivityFlushAll(flags);
@@ -161,7 +170,7 @@ void tracing_flush(void) { flush(0); }
 
 bool tracing_release(int64_t patience) {
     flush(0);
-    tracing_disable();
+    disable();
     for (int64_t deadline = now() + patience;; sleep_for(2 * MILLISECOND)) {
         flush(0);
         if (buffers_oldest_loan() == OPEN || now() >= deadline) break;

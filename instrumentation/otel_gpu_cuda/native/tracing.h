@@ -14,11 +14,9 @@ bool tracing_was_taken(void);
 /* Records the end of capture after that, and touches nothing of the new client's. */
 void tracing_abandon(void);
 
-/* `state` is CAPTURE_STATE_ON or CAPTURE_STATE_SAMPLING, and `early` says that the process has no
- * context yet. Gives CUPTI's result. */
-int tracing_enable(int state, bool early);
-void tracing_disable(void);
-bool tracing_is_enabled(void);
+/* `state` is a CAPTURE_STATE_*, and `early` says that the process has no context yet. Gives CUPTI's
+ * result. */
+int tracing_switch(int state, bool early);
 
 /* Writes what has completed to the journal. */
 void tracing_flush(void);
