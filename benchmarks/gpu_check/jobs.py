@@ -264,6 +264,16 @@ def in_process() -> Facts:
     return {"kernels": counts}
 
 
+def launching() -> Facts:
+    """Trains a launch-bound model, for long enough that its last minute is all sampled."""
+    torch = load_torch()
+    train, end = trainer(torch, *network(torch, 64, 24)), time.monotonic() + 75 * (not REHEARSAL)
+    train(1)
+    while time.monotonic() < end:
+        train(10)
+    return {}
+
+
 def spend_allowance() -> None:
     """Optional allocator readings get a share of the time. A long, busy job has none saved up."""
     if (session := sys.modules.get("otel_gpu.job.session")) is not None:

@@ -20,6 +20,9 @@ from typing import Any
 OTEL_GPU = str(Path(sys.executable).with_name("otel-gpu"))
 _JOBS = str(Path(__file__).with_name("jobs.py"))
 _JOB_SECONDS = 100
+# The two states that capture is in by default, each for good. The second follows one window.
+TRACING = {"OTEL_GPU_DUTY_CYCLE": "1"}
+RESTING = {"OTEL_GPU_DUTY_CYCLE": "1e-6"}
 
 
 @dataclass(frozen=True)

@@ -71,19 +71,17 @@ def _our_steps(telemetry: Any, needs: str = "dl.phase.duration") -> int:
 
 
 def launcher(
-    command: Sequence[str], count: Callable[[Any], int] = _our_steps, **variables: str
+    command: Sequence[str],
+    count: Callable[[Any], int] = _our_steps,
+    variables: Mapping[str, str] | None = None,
 ) -> Report:
     # How long delivery may take at exit is no cost to the job, and the count depends on it.
-    patient = {"OTEL_GPU_EXIT_SECONDS": "60"} | variables
+    patient = {"OTEL_GPU_EXIT_SECONDS": "60", **(variables or {})}
     return _to_receiver([sys.executable, "-m", "otel_gpu", "run", *command], count, patient)
 
 
 def uncompiled(command: Sequence[str]) -> Report:
-    return launcher(command, OTEL_GPU_COMPILED="false")
-
-
-def without_kernels(command: Sequence[str]) -> Report:
-    return launcher(command, OTEL_GPU_KERNELS="off")
+    return launcher(command, variables={"OTEL_GPU_COMPILED": "false"})
 
 
 def with_allocator(command: Sequence[str]) -> Report:

@@ -11,20 +11,21 @@ import statistics
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
 import torch
 
+from benchmarks.gpu_check.running import RESTING, TRACING
 from benchmarks.harness import Result, show
 from benchmarks.overhead import hosts
 from benchmarks.overhead.estimates import estimate
 
 _COPIES: Final = 2
-_OURS: Final = "otel-gpu"
-_WITHOUT_KERNELS: Final = "otel-gpu with `OTEL_GPU_KERNELS=off`"
-_TARGETS: Final = {"launch-bound": 3, "compute-bound": 0.5}
+_TRACING, _RESTING = "otel-gpu while it traces", "otel-gpu while it rests"
+# The state that otel-gpu is in for nearly all of such a job, and the most that it may add.
+_TARGETS: Final = {("launch-bound", _RESTING): 3, ("compute-bound", _TRACING): 0.5}
 _SECONDS: Final = {"launch-bound": 55, "compute-bound": 20}
 
 
@@ -33,10 +34,15 @@ def _bare(command: Sequence[str]) -> hosts.Report:
     return report | {"seen": report["steps"]}
 
 
+def _ours(variables: Mapping[str, str]) -> tuple[str, hosts.Host]:
+    return "tools:Tool", lambda command: hosts.launcher(command, variables=variables)
+
+
 _WAYS: Final[dict[str, tuple[str, hosts.Host]]] = {
     "bare": ("tools:Tool", _bare),
-    _OURS: ("tools:Tool", hosts.launcher),
-    _WITHOUT_KERNELS: ("tools:Tool", hosts.without_kernels),
+    _TRACING: _ours(TRACING),
+    _RESTING: _ours(RESTING),
+    "otel-gpu with `OTEL_GPU_KERNELS=off`": _ours({"OTEL_GPU_KERNELS": "off"}),
     **hosts.PEER_TOOLS,
     "nothing: the control": ("tools:Tool", _bare),
 }
@@ -66,11 +72,8 @@ def _results(load: str, seconds: float) -> Iterator[Result]:
         pairs = [(took, min(bare, key=lambda turn: abs(turn[0] - when))[1]) for when, took in own]
         added, margin = estimate([100 * (took / without - 1) for took, without in pairs])
         detail = f"±{margin:.1f}%; {len(pairs)} pairs"
-        if way == _OURS:
-            name = f"Time added to a {load} step of {step * 1e3:.1f} ms by {way}"
-            yield Result(name, added, "%", at_most=_TARGETS[load], detail=detail)
-        else:
-            yield Result(f"... by {way}", added, "%", detail=detail)
+        lead = f"Time added to a {load} step of {step * 1e3:.1f} ms" if way == _TRACING else "..."
+        yield Result(f"{lead} by {way}", added, "%", None, _TARGETS.get((load, way)), detail)
 
 
 def measure(scale: float = 1) -> Iterator[Result]:
