@@ -52,7 +52,11 @@ _SECONDS_LEFT = f"({name(m.CAPACITY)} - {_PEAK}) / ({_steady_rise(m.ALLOCATED, 5
 # batches of varying size can lift the floor by chance.
 _PEAK_IS_RISING = f"{_steady_rise(m.PEAK, 5, 3)} > 0"
 
-_WAIT = f"sum by (job, {RUN}, {RANK}) (rate({name(m.COLLECTIVE_WAIT)}[5m]))"
+_WAITED, _OBSERVED = (
+    f"sum by (job, {RUN}, {RANK}) (rate({name(metric)}[5m]))"
+    for metric in (m.COLLECTIVE_WAIT, m.COLLECTIVE_OBSERVED)
+)
+_WAIT = f"({_WAITED} / ({_OBSERVED} > 0))"
 # Not the median, which with two ranks lies halfway to the straggler.
 _USUAL_WAIT = f"quantile by (job, {RUN}) (0.75, {_WAIT})"
 _EACH_RANK = f"on (job, {RUN}) group_right ()"

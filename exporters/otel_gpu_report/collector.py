@@ -44,7 +44,7 @@ class _Process:
         self.shelves = {training: Shelf(cut_out) for training in (True, False)}
         self.stretch = Stretch()
         self.models: dict[str, None] = {}
-        self.sampled = self.has_spans = self.has_news = False
+        self.has_spans = self.has_news = False
 
     @property
     def worked(self) -> bool:
@@ -81,7 +81,6 @@ class _Process:
             number(names.PID),
             list(self.models),
             list(map(digest.encoded, series) if encoded else series),
-            sampled=self.sampled,
         )
         self.readings.fill(process)
         process.timelines = list(map(digest.encoded, timelines) if encoded else timelines)
@@ -127,7 +126,6 @@ class Collector(Destination):
         process.has_spans = process.has_news = True
         process.cover(int(spans.rows.start.min()), int(spans.rows.end.max()))
         for shape in spans.shapes:
-            process.sampled |= names.SAMPLED in shape.attributes
             if (model := shape.attributes.get(names.HW_MODEL)) and len(
                 process.models
             ) < _MAX_MODELS:

@@ -19,7 +19,7 @@ _LATEST: Final = {
     for metric in (
         *(metrics.KERNEL_TIME, metrics.KERNEL_LAUNCHES, metrics.BUSY_TIME, metrics.COPY_IO),
         *(metrics.CAPACITY, metrics.FRAGMENTATION, metrics.RETRIES, metrics.OOMS, metrics.COVERAGE),
-        *(metrics.COLLECTIVE_SEQUENCE, metrics.LAST_PROGRESS, metrics.STALLED),
+        *(metrics.COLLECTIVE_SEQUENCE, metrics.LAST_PROGRESS, metrics.STALLED, metrics.WINDOWS),
     )
 }
 # The labels of a series, but for the rank and the run id, which may be learnt late.
@@ -27,7 +27,6 @@ _LABELS: Final = (
     *(names.DEVICE_INDEX, names.DEVICE_NAME, names.HW_ID, names.KERNEL_NAME, names.CATEGORY),
     *(names.STREAM_NAME, names.WORK, names.DIRECTION, names.SOURCE, names.GROUP),
 )
-_WINDOWS: Final = "profiler"
 
 
 class _Thinned:
@@ -120,7 +119,7 @@ class Readings:
         process.busy = self._by(metrics.BUSY_TIME.name, names.WORK, 1e9)
         process.copied = self._by(metrics.COPY_IO.name, names.DIRECTION)
         process.coverage = self._last_by(metrics.COVERAGE.name, names.SOURCE)
-        process.sampled |= _WINDOWS in process.coverage
+        process.sampled = metrics.WINDOWS.name in self._latest
         process.host_memory = self._curve(metrics.HOST_MEMORY.name, "")
         process.allocators = self._allocators()
         process.standstill = self._standstill()

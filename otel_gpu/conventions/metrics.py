@@ -88,6 +88,13 @@ COLLECTIVE_WAIT = metric(
     "s",
     "Time in collectives, in and between steps. The rank that the others wait for has the least.",
 )
+COLLECTIVE_OBSERVED = metric(
+    "dl.collective.observed",
+    "counter",
+    "s",
+    "The time over which `dl.collective.wait` was measured. Where collectives are kernels, that"
+    " leaves out the steps whose kernels were not captured.",
+)
 COLLECTIVE_SEQUENCE = metric(
     "dl.collective.sequence",
     "gauge",
@@ -118,5 +125,12 @@ COVERAGE = metric(
     "gauge",
     "1",
     "The share of recent time in which kernels were captured. Below 1, kernel metrics are samples.",
+    (a.SOURCE,),
+)
+WINDOWS = metric(
+    "otel_gpu.capture.windows",
+    "counter",
+    "{window}",
+    "Windows in which kernels were sampled. It is absent while they are captured all the time.",
     (a.SOURCE,),
 )

@@ -14,6 +14,7 @@ from otel_gpu.findings.shares import DataWaits, Share, Window
 from otel_gpu.findings.stalls import Stalls
 from otel_gpu.kinds import UNKNOWN, SpanType
 from otel_gpu.output.steps import StepRows
+from otel_gpu.pipeline.coverage import Coverage
 from otel_gpu.table import Column, Ints
 
 # The first steps of a live job load libraries, start workers and tune kernels.
@@ -47,14 +48,15 @@ def _found(kind: str, steps: _Steps, share: Share, message: str, next_step: str)
 
 
 class Bottlenecks:
-    def __init__(self, live: bool) -> None:
-        self._live = live
+    def __init__(self, live: bool, coverage: Coverage) -> None:
+        self._live, self._coverage = live, coverage
         self._to_skip = WARM_UP_STEPS if live else 0
         self._fewest = _FEWEST_STEPS if live else 1
         self._judged = False
         self._last_end: int | None = None
         self._where = ""
         self._window: list[_Steps] = []
+        self._too_few = _Steps()  # with kernels: a window of capture may hold only one
         self._stalls = Stalls()
         self._data, self._idle_data = DataWaits(_DATA_SHARE), DataWaits(_DATA_IDLE_SHARE)
         self._explained = 0.0
@@ -90,10 +92,12 @@ class Bottlenecks:
 
     def _judge(self) -> list[Found]:
         steps, self._window, self._judged = _Steps.concat(self._window), [], True
-        measured = steps[steps.idle != UNKNOWN]
+        measured = _Steps.concat([self._too_few, steps[steps.idle != UNKNOWN]])
         enough = len(measured) >= self._fewest
         found = list(self._by_kernels(measured) if enough else self._by_phases(steps))
-        self._stalls.by_call.clear()
+        self._too_few = measured if self._coverage.has_rests and not enough else _Steps()
+        if not len(self._too_few):
+            self._stalls.by_call.clear()
         return found
 
     def _by_phases(self, steps: _Steps) -> Iterator[Found]:

@@ -70,8 +70,8 @@ def crash_finding(pipeline: ProcessPipeline, death: Death, time: int) -> Found |
     # A shell's own status of 0 proves nothing: `python train.py | tee log` has that after a crash.
     if death.status is None and not (death.out_of_memory or death.with_launcher):
         message += " Its exit status was not seen, so a signal or `os._exit` may have ended it."
-    if progress.last_kernels:
-        message += f" Its last kernel was {progress.last_kernels[-1]}."
+    if kernels := progress.last_kernels():
+        message += f" Its last kernel was {kernels[-1]}."
     if isinstance(allocated := memory.get(names.ALLOCATED), int):
         message += f" It had {words.size(allocated)} of device memory allocated."
     next_step = (
@@ -84,7 +84,7 @@ def crash_finding(pipeline: ProcessPipeline, death: Death, time: int) -> Found |
     figures = memory | {
         evidence.SIGNAL: death.signal,
         evidence.CALL: where.describe() or None,
-        evidence.LAST_KERNELS: list(progress.last_kernels) or None,
+        evidence.LAST_KERNELS: kernels or None,
         evidence.USED: inspector.host_memory,
         names.ITERATION: progress.iteration,
     }

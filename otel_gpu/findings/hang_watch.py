@@ -25,6 +25,8 @@ _BETWEEN_TIMES = 10
 _PATIENCE_NS = 3600 * SECOND
 # After a gap this long we were stopped too, as by Ctrl-Z, so the job's silence means nothing.
 _ASLEEP_NS = 10 * SECOND
+# Kernels are progress, so a capture that rests is woken in time to see them, and given time to.
+_WAKE_AFTER_NS, _WAKING_NS = 30 * SECOND, 4 * SECOND
 # How the other ranks of a server wait for the one that takes requests.
 _LISTENING = ("broadcast", "recv", "scatter")
 
@@ -104,6 +106,11 @@ class HangWatch:
             in_loop = all(p.after_optimizer and (p.fetches or world_size > 1) for p in progress)
             if gone or not in_loop or stalled < _BETWEEN_TIMES * threshold:
                 return 0
+        if any(each.timeline.coverage.has_rests for each in members):
+            wake_after = min(threshold // 2, _WAKE_AFTER_NS)
+            threshold = max(threshold, wake_after + _WAKING_NS)
+            for each in members if stalled >= wake_after else ():
+                each.suspect_until = now + _WAKING_NS // 2
         if stalled >= threshold and self._hung_at.get(job) != latest:
             self._hung_at[job] = latest
             _announce(members, positions, [*states, *gone], stalled, stuck, now)
@@ -138,7 +145,7 @@ def _announce(
         zip(members, positions, strict=True),
         key=lambda pair: (pair[0].process.rank == found.rank, pair[1].working),
     )
-    found.evidence[evidence.LAST_KERNELS] = list(each.inspector.progress.last_kernels) or None
+    found.evidence[evidence.LAST_KERNELS] = each.inspector.progress.last_kernels() or None
     if where.root >= 0:
         held = each.timeline.held.scopes
         found.about = SpanLink(held.trace(where.root), int(held.span[where.root]))

@@ -12,24 +12,26 @@ from otel_gpu.findings.progress import Progress
 from otel_gpu.findings.recompiles import Recompiles
 from otel_gpu.findings.review import Found, Review
 from otel_gpu.findings.slow_steps import SlowSteps
-from otel_gpu.kinds import SpanType
+from otel_gpu.kinds import UNKNOWN, SpanType
 from otel_gpu.output.steps import StepRows
 from otel_gpu.pipeline.coverage import Coverage
 from otel_gpu.pipeline.kernel_groups import Grouped
 from otel_gpu.pipeline.naming import Naming
 
 _RECENT_STEPS = 100
+# Where kernels are sampled, so many steps that have them are kept too, even if they are older.
+_TRACED_STEPS = 12
 
 
 class Inspector:
     def __init__(self, naming: Naming, coverage: Coverage, live: bool) -> None:
-        self.progress = Progress()
+        self.progress = Progress(coverage)
         self.memory = MemoryWatch(naming)
         self.host_memory: int | None = None
         self.recent_steps = StepRows()  # for comparing ranks
         self._to_skip = WARM_UP_STEPS if live else 0
         self._leaks = Leaks(naming, self.memory)
-        self._bottlenecks = Bottlenecks(live)
+        self._bottlenecks = Bottlenecks(live, coverage)
         self._detectors = (
             self.memory,
             self._leaks,
@@ -52,8 +54,10 @@ class Inspector:
         self.progress.add_steps(steps)
         training = np.flatnonzero(steps.type == SpanType.STEP)
         training, self._to_skip = training[self._to_skip :], max(self._to_skip - len(training), 0)
-        recent = StepRows.concat([self.recent_steps, steps[training[-_RECENT_STEPS:]]])
-        self.recent_steps = recent[-_RECENT_STEPS:]
+        recent = StepRows.concat([self.recent_steps, steps[training]])
+        kept = np.arange(len(recent)) >= len(recent) - _RECENT_STEPS
+        kept[np.flatnonzero(recent.communication != UNKNOWN)[-_TRACED_STEPS:]] = True
+        self.recent_steps = recent[kept]
         found = [each for detector in self._detectors for each in detector.review(review)]
         return found + self.memory.fragmentation()
 

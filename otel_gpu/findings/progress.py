@@ -12,6 +12,7 @@ from otel_gpu.batch import Batch, Scopes
 from otel_gpu.conventions import attributes as names
 from otel_gpu.kinds import OPEN, UNKNOWN, Flag, SpanType
 from otel_gpu.output.steps import StepRows
+from otel_gpu.pipeline.coverage import Coverage
 from otel_gpu.pipeline.kernel_groups import Grouped
 from otel_gpu.pipeline.shapes import parse_attributes
 
@@ -66,7 +67,8 @@ def position(scopes: Scopes, strings: list[str]) -> Position:
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, coverage: Coverage) -> None:
+        self._coverage = coverage
         self.sequences: dict[str, int] = {}  # the latest collective entered, by group
         # How many collectives came before each recent step, by group and iterations.
         self.openings: dict[str, int] = {}
@@ -74,7 +76,7 @@ class Progress:
         self.iteration: int | None = None
         self.after_optimizer = False  # with no fetch or forward since
         self.fetches = False  # whether its steps take their data from a loader
-        self.last_kernels: collections.deque[str] = collections.deque(maxlen=_LAST_KERNELS)
+        self._kernels: collections.deque[tuple[int, str]] = collections.deque(maxlen=_LAST_KERNELS)
         self.longest_step: int | None = None  # without compiling and saving
         self.warmed_up = False  # by a step, or by more calls than a sanity check makes
         self._calls = 0
@@ -85,11 +87,14 @@ class Progress:
             # Near enough the last, even out of order, without sorting them all.
             rows = np.flatnonzero(work.type == SpanType.KERNEL)[-1024:]
             rows = rows[np.argsort(work.end[rows], kind="stable")[-_LAST_KERNELS:]]
-            self.last_kernels += [
-                grouped.groups[at].label.name for at in grouped.group[rows].tolist()
-            ]
+            labels = (grouped.groups[at].label.name for at in grouped.group[rows].tolist())
+            self._kernels += zip(work.end[rows].tolist(), labels, strict=True)
         if len(batch.scopes) or len(batch.notes) or len(batch.ends):
             self._follow(held, batch.strings)
+
+    def last_kernels(self) -> list[str]:
+        """Not those from before a gap in capture, since others may have followed unseen."""
+        return [name for end, name in self._kernels if self._coverage.lasts_since(end)]
 
     def _follow(self, held: Scopes, strings: list[str]) -> None:
         # A step that was paused is provisional too, but a fetch has followed it.

@@ -24,6 +24,7 @@ FEWEST_STEPS = 5
 _LEAST_SHARE, _LEAST_EXCESS_NS = 0.15, 15_000_000
 _BETWEEN = "other code"
 _GPU = "GPU compute"
+_WAIT_FOR_DATA, _NOT_LOADING = "wait for data", "not loading"
 # A loader's workers deliver together, so that it stalls once in as many steps.
 _MOST_WORKERS = 16
 _HOST_ADVICE = "Check its share of the work, and what else runs on its CPUs."
@@ -69,20 +70,21 @@ def profile(steps: StepRows, fewest: int = FEWEST_STEPS) -> Profile | None:
         _BETWEEN: np.maximum(period - after - sum(vars(steps)[phase] for phase in PHASES), 0),
         "forward": steps.forward + steps.call,
     }
+    waited = None  # in collectives, if that is known for every step
     if measured.sum() >= fewest and (within.any() or np.median(after)):
         columns |= {_GPU: steps.compute[measured], "wait": within + after[measured]}
         columns |= {**host, "backward": steps.backward}
         # With no collective kernel in its steps, as on gloo, a rank may wait for data anywhere.
-        waited = columns["wait"] if within.any() else period - steps.data
-    elif (steps.allocated != UNKNOWN).any():
-        # On a device whose kernels we do not see, a rank may do its waiting in any other phase.
-        waited = columns["wait"] = period - steps.data
-    else:
+        waited = columns["wait"] if within.any() and measured.all() else None
+    elif (steps.allocated == UNKNOWN).all():
         # DDP waits inside `backward`, and for its buffers, inside `forward`.
         columns |= {**host, "backward": steps.backward, "wait": steps.collective + after}
         columns["hidden wait"] = columns["wait"] + steps.backward
         waited = columns["hidden wait"] + host["forward"]
-    columns["wait for data"] = _smoothed(waited)
+    # On a device whose kernels we do not see, a rank may do its waiting in any other phase.
+    columns[_NOT_LOADING] = _smoothed(period - steps.data)
+    if waited is not None:
+        columns[_WAIT_FOR_DATA] = _smoothed(waited)
     return {
         name: Quartiles(*np.quantile(c, (0.25, 0.5, 0.75)).tolist()) for name, c in columns.items()
     }
@@ -100,10 +102,16 @@ def _excess(phase: str, own: Profile, others: list[Profile]) -> float:
         return 0
     waits = ["wait"]
     if phase == "data":
-        waits = ["wait for data"]
+        seen = all(_WAIT_FOR_DATA in each for each in (own, *others))
+        waits = [_WAIT_FOR_DATA if seen else _NOT_LOADING]
     elif "hidden wait" in own and phase != "backward":
         waits = ["hidden wait"] if phase == "forward" else ["hidden wait", "forward"]
     return excess if sum(usual(name) - own[name][1] for name in waits) >= excess / 2 else 0
+
+
+def _alike(phase: str, one: Profile, other: Profile) -> bool:
+    """A rank whose kernels were captured shares only its data with one whose kernels were not."""
+    return phase == "data" or one.keys() - {_WAIT_FOR_DATA} == other.keys() - {_WAIT_FOR_DATA}
 
 
 def find_straggler(
@@ -113,7 +121,7 @@ def find_straggler(
     for phase, (title, advice) in _PHASES.items():
         excesses = {}
         for rank, own in profiles.items():
-            others = [p for r, p in profiles.items() if r != rank and p.keys() == own.keys()]
+            others = [p for r, p in profiles.items() if r != rank and _alike(phase, own, p)]
             if others and phase in own:
                 excesses[rank] = _excess(phase, own, others)
         if any(excesses.values()):

@@ -51,7 +51,7 @@ class Header:
     DELIVERED_TIME: Final = 18  # by the reader: what began before this needs no second reading
     # String ring only, and by the reader, for a writer that captures kernels part of the time:
     PACE: Final = 19  # how long the process's steps or calls last
-    DETAIL_UNTIL: Final = 20  # every kernel is wanted until then
+    WANTED_UNTIL: Final = 20  # every kernel is wanted until then
     DROPS: Final = 24  # a total for each `Drop`
 
 

@@ -167,10 +167,10 @@ class Reader:
         for writer in self._followed[key].writers:
             writer.mark_delivered(before)
 
-    def advise(self, key: str, pace: int, detail_until: int) -> None:
+    def advise(self, key: str, pace: int, wanted_until: int) -> None:
         for writer in self._followed[key].writers:
             writer.strings.header[Header.PACE] = pace
-            writer.strings.header[Header.DETAIL_UNTIL] = max(detail_until, 0)
+            writer.strings.header[Header.WANTED_UNTIL] = max(wanted_until, 0)
 
     def delivered(self, key: str) -> int:
         return max(w.strings.header[Header.DELIVERED_TIME] for w in self._followed[key].writers)

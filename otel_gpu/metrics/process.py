@@ -7,6 +7,7 @@ from otel_gpu.conventions import findings, metrics
 from otel_gpu.metrics.kernels import KernelMetrics
 from otel_gpu.metrics.memory import MemoryMetrics
 from otel_gpu.metrics.series import Series
+from otel_gpu.metrics.steps import StepMetrics
 from otel_gpu.output.metrics import Point
 from otel_gpu.output.spans import Attributes
 from otel_gpu.pipeline.coverage import Coverage
@@ -25,6 +26,7 @@ class ProcessMetrics:
     def __init__(self, max_series: int, naming: Naming, coverage: Coverage, live: bool) -> None:
         self.series = Series(max_series)
         self.kernels = KernelMetrics(self.series, naming)
+        self.steps = StepMetrics(self.series)
         self.memory = MemoryMetrics(self.series, naming, live)
         self._coverage = coverage
         self._live = live
@@ -39,4 +41,6 @@ class ProcessMetrics:
         since = max(start, time - _COVERAGE_NS) if self._live else start
         for source, share in self._coverage.shares(since, time).items():
             self.series.read(metrics.COVERAGE, ((names.SOURCE, source),), time, share)
+        for source, count in self._coverage.windows.items():
+            self.series.set(metrics.WINDOWS, ((names.SOURCE, source),), count)
         return self.series.collect(common_labels(resource), start, time, offset)

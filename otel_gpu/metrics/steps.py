@@ -31,25 +31,40 @@ def _observe(
     series.observe(metric, labels, values[chosen], exemplars)
 
 
-def add_steps(series: Series, steps: Steps) -> None:
-    rows = steps.rows
-    duration, training = rows.end - rows.start, rows.type == SpanType.STEP
-    if training.any():
-        _observe(series, metrics.STEP_DURATION, (), rows, duration, training)
-        for phase in PHASES:
-            time = vars(rows)[phase]
-            labels = ((names.PHASE, phase),)
-            _observe(series, metrics.PHASE_DURATION, labels, rows, time, training & (time > 0))
+class StepMetrics:
+    def __init__(self, series: Series) -> None:
+        self._series = series
+        self._last_end: int | None = None
+        self._waits = self._waits_in_kernels = False
+
+    def add(self, steps: Steps) -> None:
+        series, rows = self._series, steps.rows
+        duration, training = rows.end - rows.start, rows.type == SpanType.STEP
+        if training.any():
+            _observe(series, metrics.STEP_DURATION, (), rows, duration, training)
+            for phase in PHASES:
+                time = vars(rows)[phase]
+                labels = ((names.PHASE, phase),)
+                _observe(series, metrics.PHASE_DURATION, labels, rows, time, training & (time > 0))
+            self._add_waits(rows[training])
+        for name in np.unique(rows.name[~training]).tolist():
+            chosen = ~training & (rows.name == name)
+            call = series.admit(((names.CALL_NAME, steps.strings[name]),), 2)
+            _observe(series, metrics.CALL_DURATION, call, rows, duration, chosen)
+            busy = rows.compute + rows.exposed_communication + rows.copies
+            _observe(
+                series, metrics.CALL_GPU_TIME, call, rows, busy, chosen & (rows.compute != UNKNOWN)
+            )
+
+    def _add_waits(self, steps: StepRows) -> None:
+        before = steps.start[0] if self._last_end is None else self._last_end
+        ends = np.maximum.accumulate(np.append(before, steps.end))
+        self._last_end = int(ends[-1])
         # A NCCL call returns at once, and its kernel does the waiting.
-        waits = np.maximum(rows.collective, rows.communication) + rows.waited_before
-        waited = int(waits[training].sum())
-        if waited:
-            series.add(metrics.COLLECTIVE_WAIT, (), waited / 1e9)
-    for name in np.unique(rows.name[~training]).tolist():
-        chosen = ~training & (rows.name == name)
-        call = series.admit(((names.CALL_NAME, steps.strings[name]),), 2)
-        _observe(series, metrics.CALL_DURATION, call, rows, duration, chosen)
-        busy = rows.compute + rows.exposed_communication + rows.copies
-        _observe(
-            series, metrics.CALL_GPU_TIME, call, rows, busy, chosen & (rows.compute != UNKNOWN)
-        )
+        waits = np.maximum(steps.collective, steps.communication) + steps.waited_before
+        self._waits |= bool(waits.any())
+        self._waits_in_kernels |= bool((steps.communication > 0).any())
+        known = (steps.communication != UNKNOWN) | (not self._waits_in_kernels)
+        if self._waits:
+            self._series.add(metrics.COLLECTIVE_WAIT, (), int(waits[known].sum()) / 1e9)
+            self._series.add(metrics.COLLECTIVE_OBSERVED, (), int(np.diff(ends)[known].sum()) / 1e9)

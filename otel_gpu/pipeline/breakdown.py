@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from otel_gpu.arrays import total_by
-from otel_gpu.kinds import UNKNOWN, Flag, SpanType
+from otel_gpu.kinds import OPEN, UNKNOWN, Flag, SpanType
 from otel_gpu.output.steps import PHASES, StepRows
 from otel_gpu.pipeline import forest, intervals
+from otel_gpu.pipeline.coverage import Coverage
 from otel_gpu.pipeline.gaps import Gaps
 from otel_gpu.pipeline.release import Release
 from otel_gpu.pipeline.totals import Totals
@@ -36,8 +37,10 @@ class Figures:
 
 
 class Breakdown:
-    def __init__(self) -> None:
+    def __init__(self, coverage: Coverage) -> None:
+        self._coverage = coverage
         self._device_free = UNKNOWN  # when the work of the steps so far ended
+        self._unseen = False  # whether none of the last step's was captured
         self._phases_so_far: dict[int, Ints] = {}  # of steps that are still open, by span
         self._gaps = Gaps()
 
@@ -63,8 +66,12 @@ class Breakdown:
         self._gaps.measure(release, head < 0, steps, heads.thread)
         figures = Figures(steps, rows, position[head], np.zeros(len(release.waits), np.int64))
         known = totals.covered[rows] & ~heads.streamed & ~totals.incomplete[rows]
+        # A profiler's window may hold only one step, which would then never be seen to wait.
+        unseen = ~totals.covered[rows] & (totals.busy[rows] == 0) & self._coverage.has_rests
+        unseen = np.append(self._unseen, unseen)
+        self._unseen = bool(unseen[-1])
         if known.any():
-            self._device_time(release, totals, figures, known)
+            self._device_time(release, totals, figures, known, unseen[:-1])
         return figures
 
     def _phases(self, release: Release, head: Ints, is_head: Mask) -> Ints:
@@ -88,7 +95,9 @@ class Breakdown:
                 self._phases_so_far[span] = times[row].copy()
         return np.maximum(times, 0)
 
-    def _device_time(self, release: Release, totals: Totals, figures: Figures, known: Mask) -> None:
+    def _device_time(
+        self, release: Release, totals: Totals, figures: Figures, known: Mask, after_unseen: Mask
+    ) -> None:
         steps, work, order, count = figures.steps, release.work, totals.order, len(figures.steps)
         start, end = work.start[order], work.end[order]
         runs = totals.owners.within(figures.of_scope % (count + 1))  # `count` for no step
@@ -111,7 +120,9 @@ class Breakdown:
         free = np.maximum.accumulate(np.append(self._device_free, last))
         self._device_free = int(free[-1])
         first = runs.least(start, count + 1)[:count]
-        low = np.maximum(steps.start, np.minimum(free[:-1], first))
+        # Work that was not captured may have gone on until this step's began.
+        began = np.where(after_unseen & (first != OPEN), first, np.minimum(free[:-1], first))
+        low = np.maximum(steps.start, began)
         high = np.maximum(np.maximum(steps.end, last), low)
         values = {
             "compute": compute,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -30,6 +31,7 @@ class Coverage:
     def __init__(self) -> None:
         self._periods: list[_Period] = []
         self._flushed: dict[str, int] = {}  # by source
+        self.windows: collections.Counter[str] = collections.Counter()  # by source
         self._lossy: list[tuple[int, int]] = []
         # Until a process has ended in good order, what follows a source's last flush is unsure.
         self.all_delivered = False
@@ -46,6 +48,8 @@ class Coverage:
                 running.end, running = time, None
             if running is None and state != CaptureState.OFF:
                 self._periods.append(_Period(source, time, sampling))
+                if sampling:
+                    self.windows[source] += 1
         del self._periods[:-_MAX_PERIODS]
 
     def lose(self, start: int, end: int) -> None:
@@ -64,10 +68,19 @@ class Coverage:
         return min(starts, default=OPEN)
 
     def stuck_since(self) -> int:
-        """The last flush of a source that is always on. Work that never ends holds it back."""
-        running = (p for p in self._periods if p.end == OPEN and not p.sampling)
+        """The last flush of a running source. Work that never ends holds it back."""
+        running = (p for p in self._periods if p.end == OPEN and p.source != _COSTLY_SOURCE)
         flushes = (self._flushed[period.source] for period in running)
         return min((time for time in flushes if time != UNKNOWN), default=OPEN)
+
+    @property
+    def has_rests(self) -> bool:
+        """Whether a source has been sampling that, unlike a profiler, can be woken at any time."""
+        return bool(self.windows.keys() - {_COSTLY_SOURCE})
+
+    def lasts_since(self, time: int) -> bool:
+        """Whether some source has been capturing from then until now."""
+        return any(period.start <= time and period.end == OPEN for period in self._periods)
 
     def of(self, start: Ints, end: Ints) -> tuple[Mask, Mask, Mask]:
         """Which stretches were captured throughout, were so in a window, and may lack records."""

@@ -73,10 +73,6 @@ class Pipeline:
             self.processes[key] = ProcessPipeline(batch.process, self._shared)
         self.processes[key].add(batch)
 
-    @property
-    def detail_until(self) -> int:
-        return self._shared.detail_until
-
     def raise_detail(self, until: int) -> None:
         self._shared.detail_until = until
 

@@ -38,9 +38,10 @@ class ProcessPipeline:
         self.inspector = Inspector(timeline.naming, timeline.coverage, live)
         self.horizon = UNKNOWN
         self.first_seen, self.last_progress = OPEN, UNKNOWN
+        self.suspect_until = UNKNOWN  # of a hang, which its kernels could disprove
         self._last_reading = UNKNOWN
         self._queue: list[Batch] = []
-        self._breakdown = Breakdown()
+        self._breakdown = Breakdown(timeline.coverage)
         self._lengths: collections.deque[int] = collections.deque(maxlen=_PACE_STEPS)
         if fanout.offers("send_samples"):
             self.metrics.series.on_samples = lambda metric, labels, *samples: fanout.call(
@@ -63,6 +64,10 @@ class ProcessPipeline:
         """How long the longer of its recent steps or calls took, or 0."""
         lengths = sorted(self._lengths)
         return lengths[(len(lengths) - 1) * 3 // 4] if lengths else 0
+
+    @property
+    def kernels_wanted_until(self) -> int:
+        return max(self._shared.detail_until, self.suspect_until)
 
     def add(self, batch: Batch) -> None:
         self._queue.append(batch)

@@ -16,7 +16,6 @@ from otel_gpu.findings.announcer import Announcer
 from otel_gpu.findings.review import Found, Review
 from otel_gpu.kinds import OPEN, UNKNOWN, Flag
 from otel_gpu.metrics.process import ProcessMetrics
-from otel_gpu.metrics.steps import add_steps
 from otel_gpu.output.destination import Outlet
 from otel_gpu.output.fanout import Fanout
 from otel_gpu.output.findings import Finding
@@ -151,9 +150,7 @@ class Sender:
         steps.exported = selection.level[rows] > Level.NONE
         steps.start, steps.end = steps.start + offset, steps.end + offset
         output = Steps(self.resource, steps, release.strings.values)
-        add_steps(
-            self._metrics.series, Steps(self.resource, steps[~steps.cut_short], output.strings)
-        )
+        self._metrics.steps.add(Steps(self.resource, steps[~steps.cut_short], output.strings))
         self._fanout.call("send_steps", output)
 
     def _health_events(self, review: Review, selection: Selection) -> dict[int, list[Event]]:

@@ -54,10 +54,13 @@ def noisy_gpu(seed):
     ]
 
 
-def waits(*shares):
+def waits(*shares, sampled=()):
+    """The ranks in `sampled` have their kernels captured a fiftieth of the time."""
+    seen = [60 / 50 if rank in sampled else 60 for rank in range(len(shares))]
     return [
-        series(m.COLLECTIVE_WAIT, lambda t, share=share: 60 * t * share, dl_rank=str(rank))
-        for rank, share in enumerate(shares)
+        series(metric, lambda t, rate=rate: t * rate, dl_rank=str(rank))
+        for rank, (share, time) in enumerate(zip(shares, seen, strict=True))
+        for metric, rate in ((m.COLLECTIVE_WAIT, share * time), (m.COLLECTIVE_OBSERVED, time))
     ]
 
 
@@ -92,6 +95,10 @@ FAULTS = {
     ),
     "straggler of four": (
         waits(0.4, 0.4, 0.05, 0.4),
+        {"GpuStraggler": "Others spend 35% of their time waiting for train, run r, rank 2"},
+    ),
+    "straggler whose neighbours are sampled": (
+        waits(0.4, 0.4, 0.05, 0.4, sampled=(0, 1)),
         {"GpuStraggler": "Others spend 35% of their time waiting for train, run r, rank 2"},
     ),
     "straggler of two that never waits": (

@@ -33,10 +33,10 @@ def traced(tmp_path_factory):
     checked = ("-fsanitize=undefined", "-fno-sanitize-recover=all")
     program = cuda.compile_c(folder / "duty", f"-I{native}", *checked, *sources)
 
-    def periods(*stretches, wall=1.8e9, detail_until=0, **settings):
+    def periods(*stretches, wall=1.8e9, wanted_until=0, **settings):
         options = library.options(Settings(**settings).for_job(folder))
         load = [",".join(map(str, stretch)) for stretch in stretches]
-        said = run([program, options, str(wall), str(detail_until), *load], folder).stdout
+        said = run([program, options, str(wall), str(wanted_until), *load], folder).stdout
         changes = [tuple(map(float, line.split())) for line in said.splitlines()]
         pairs = itertools.pairwise(changes)
         return [(a, b, state) for (a, state), (b, _) in pairs if state != CaptureState.OFF]
@@ -103,7 +103,7 @@ def test_the_most_extreme_shares_overflow_nothing(traced, share):
 
 @pytest.mark.parametrize("settings", [{}, {"duty_cycle": 0.1}])
 def test_no_rest_begins_while_detail_is_asked_for(traced, settings):
-    periods = traced((200, 30_000, 0.01), detail_until=100, **settings)
+    periods = traced((200, 30_000, 0.01), wanted_until=100, **settings)
     assert seconds(period for period in periods if period[0] < 100) == pytest.approx(100, abs=2.1)
 
 
@@ -161,3 +161,38 @@ def test_windows_grow_to_hold_long_calls(tmp_path):
         print(gpu.is_traced())
     """
     assert run_job(source, tmp_path, {"OTEL_GPU_DUTY_CYCLE": "0.8"}).stdout == "True\n"
+
+
+ONE_WINDOW = {"OTEL_GPU_DUTY_CYCLE": "1e-9"}
+UNTIL_IT_RESTS = """
+        with otel_gpu.step():
+            gpu.launch("long_ago"), gpu.synchronize()
+        until(lambda: not gpu.is_traced())
+"""
+
+
+@pytest.mark.parametrize(("work", "hangs"), [('gpu.launch("busy")', 0), ("pass", 1)])
+def test_capture_wakes_to_tell_a_long_step_from_a_hang(tmp_path, work, hangs):
+    source = f"""
+        with otel_gpu.step():
+            for _ in range(100):
+                {work}
+                time.sleep(0.1)
+    """
+    outcome = run_job(
+        UNTIL_IT_RESTS + source, tmp_path, ONE_WINDOW | {"OTEL_GPU_HANG_SECONDS": "4"}
+    )
+    assert len(outcome.telemetry.findings("hang")) == hangs
+
+
+def test_a_crash_in_a_rest_names_no_kernel_and_the_totals_are_marked_without_spans(tmp_path):
+    source = """
+        with otel_gpu.step():
+            gpu.launch("unseen"), gpu.synchronize()
+            os.kill(os.getpid(), 9)
+    """
+    variables = ONE_WINDOW | {"OTEL_TRACES_SAMPLER": "always_off"}
+    outcome = run_job(UNTIL_IT_RESTS + source, tmp_path, variables, status=-9)
+    (crash,) = warnings(outcome, "was killed by SIGKILL")
+    assert "last kernel" not in crash
+    assert "in the sampled windows" in outcome.stderr

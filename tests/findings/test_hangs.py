@@ -184,17 +184,20 @@ def test_a_loop_that_stops_between_steps_is_hung_after_a_long_time(world_size, s
 
 
 @pytest.mark.parametrize(
-    ("trained", "flushing", "state", "kinds"),
+    ("trained", "flushing", "capture", "kinds"),
     [
-        (True, False, CaptureState.ON, ["hang"]),
-        (True, True, CaptureState.ON, []),
-        (True, False, CaptureState.SAMPLING, []),  # a window says nothing until it closes
-        (False, False, CaptureState.ON, []),  # a server's persistent kernel
+        (True, False, (CaptureState.ON, 0, "cupti"), ["hang"]),
+        (True, False, (CaptureState.SAMPLING, 0, "cupti"), ["hang"]),
+        (True, True, (CaptureState.ON, 0, "cupti"), []),
+        (True, False, (CaptureState.SAMPLING, 0, "profiler"), []),  # silent until it closes
+        (False, False, (CaptureState.ON, 0, "cupti"), []),  # a server's persistent kernel
     ],
 )
-def test_a_kernel_that_never_ends_is_a_hang_though_nothing_is_open(trained, flushing, state, kinds):
+def test_a_kernel_that_never_ends_is_a_hang_though_nothing_is_open(
+    trained, flushing, capture, kinds
+):
     run, script = Run(), Script(captured=False)
-    script.add("captures", Capture(state, 0, "cupti"))
+    script.add("captures", Capture(*capture))
     script.scope(SpanType.FORWARD, "forward Net", MS, 2 * MS)
     if trained:
         last_step(script)

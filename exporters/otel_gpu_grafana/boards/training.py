@@ -65,6 +65,9 @@ _STEP_ROW = (
     ),
 )
 
+_WAITED, _OBSERVED = (
+    by((a.RUN_ID, a.RANK), rate(metric)) for metric in (m.COLLECTIVE_WAIT, m.COLLECTIVE_OBSERVED)
+)
 _RANK_ROW = (
     Panel(
         "Step time by rank",
@@ -76,7 +79,7 @@ _RANK_ROW = (
         "Waiting in collectives",
         "The share of time that each rank waits. A straggler is the one that waits least.",
         "percentunit",
-        [Query(by((a.RUN_ID, a.RANK), rate(m.COLLECTIVE_WAIT)), WHO)],
+        [Query(f"{_WAITED} / ({_OBSERVED} > 0)", WHO)],
     ),
     Panel(
         "Phases by rank",

@@ -109,7 +109,7 @@ static void at_exit(void) {
 
 static Facts facts(void) {
     return (Facts){now(), read_clock(CLOCK_REALTIME), launches_awaited, journal_hint(HEADER_PACE),
-                   journal_hint(HEADER_DETAIL_UNTIL)};
+                   journal_hint(HEADER_WANTED_UNTIL)};
 }
 
 static void follow_duty(bool early) {

@@ -38,7 +38,7 @@ static void follow_share(Duty *duty, Facts facts) {
     int64_t phase = facts.wall_time % period;
     int64_t left = duty->since + least - facts.time; /* of the first window, which opens at once */
     if (left < window - phase) left = window - phase;
-    if (left < facts.detail_until - facts.time) left = facts.detail_until - facts.time;
+    if (left < facts.wanted_until - facts.time) left = facts.wanted_until - facts.time;
     duty->state = left > 0 ? CAPTURE_STATE_SAMPLING : CAPTURE_STATE_OFF;
     duty->next_change = facts.time + (left > 0 ? left : period - phase);
 }
@@ -52,7 +52,7 @@ static void rest(Duty *duty, Facts facts, int64_t window) {
 }
 
 static void follow_budget(Duty *duty, Facts facts) {
-    bool asked = facts.time < facts.detail_until;
+    bool asked = facts.time < facts.wanted_until;
     if (duty->state == CAPTURE_STATE_OFF) {
         if (facts.time < duty->next_change && !asked) return;
         duty->credit = (double)SAMPLING_RATE * (facts.time - duty->since) / SECOND;

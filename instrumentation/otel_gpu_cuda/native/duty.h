@@ -7,7 +7,7 @@ typedef struct {
     int64_t time, wall_time;
     uint64_t awaited;     /* how many launches a GPU has been seen waiting for, in all */
     int64_t pace;         /* how long the program's steps or calls last, or 0 */
-    int64_t detail_until; /* somebody has asked for every kernel until then */
+    int64_t wanted_until; /* somebody has asked for every kernel until then */
 } Facts;
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* Runs the duty cycle on a made-up clock: duty OPTIONS WALL_OFFSET DETAIL_UNTIL STRETCH...
+/* Runs the duty cycle on a made-up clock: duty OPTIONS WALL_OFFSET WANTED_UNTIL STRETCH...
  * A stretch is "seconds,launches a second,pace". Prints the time and state at each change. */
 #include "duty.h"
 
@@ -8,7 +8,7 @@
 int main(int count, char **arguments) {
     parse_options(arguments[1]);
     int64_t offset = atof(arguments[2]) * SECOND, end = 0;
-    Facts facts = {.wall_time = offset, .detail_until = atof(arguments[3]) * SECOND};
+    Facts facts = {.wall_time = offset, .wanted_until = atof(arguments[3]) * SECOND};
     Duty duty;
     duty_begin(&duty, facts);
     printf("0 %d\n", duty.state);
