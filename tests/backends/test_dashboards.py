@@ -118,7 +118,7 @@ def test_the_alert_rules_read_series_that_exist(grafana, known):
         assert used, rule["alert"]
         assert used <= stored
     true = {rule["alert"] for rule in rules if grafana.prometheus.query(rule["expr"], known.end)}
-    assert true == {"GpuXidError", "GpuTelemetryDropped"}
+    assert true == {"GpuXidError", "GpuTelemetryDropped", "GpuStraggler"}
 
 
 _RESET_PEAK = {"gpu_allocator_peak_bytes": "10 99 20", "gpu_allocator_capacity_bytes": "100x2"}
