@@ -19,6 +19,7 @@ class Progress(msgspec.Struct):
     position: _Count = 0  # of the first request that is not wholly delivered
     items: _Count = 0  # of that request, delivered already
     declined: bool = False  # no endpoint has a use for the rest, so it is not waiting for one
+    rejected: _Count = 0  # items that the endpoint would not take, and that were passed over
 
 
 class Ledger(msgspec.Struct):

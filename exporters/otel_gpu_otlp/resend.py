@@ -116,15 +116,17 @@ class _Export:
         """A folder that is wholly delivered goes whole to an endpoint that it has not been to."""
         ledgers = [survey.store.ledger for survey in self._surveys]
         known = {mark for each in ledgers for mark in (*each.endpoints, *each.earlier)}
-        if known.intersection(self._fingerprints) or any(
+        new = [signal for signal, to in self._endpoints.items() if to.fingerprint not in known]
+        if any(
             not survey.store.ledger.of(signal).declined
             for survey in self._surveys
             for signal in self._due(survey)
         ):
             return
         for survey, each in zip(self._surveys, ledgers, strict=True):
-            each.earlier, each.endpoints, each.shift = each.earlier + each.endpoints, [], None
-            for signal in self._endpoints:
+            if len(new) == len(self._endpoints):  # otherwise they join the rest, at the same times
+                each.earlier, each.endpoints, each.shift = each.earlier + each.endpoints, [], None
+            for signal in new:
                 each.signals[signal.name] = ledger.Progress()
                 survey.undelivered[signal] = survey.items[signal]
 
@@ -154,6 +156,12 @@ class _Export:
     def _left(self) -> Counter[Signal]:
         return sum((Counter(self._due(survey)) for survey in self._surveys), Counter())
 
+    def _exceptions(self) -> str:
+        ledgers = [survey.store.ledger for survey in self._surveys]
+        counts = {signal: sum(each.of(signal).rejected for each in ledgers) for signal in SIGNALS}
+        rejected = summary.amounts(Counter(counts))
+        return f", but for {rejected} that the endpoint rejected" if rejected else ""
+
     def run(self, keep_time: bool, progress: Callable[[int, int], None]) -> bool:
         if not self._surveys:
             say(f"{self._path} holds no telemetry")  # its journal may
@@ -163,7 +171,7 @@ class _Export:
         total = self._left().total()
         held = sum(survey.items[signal] for survey in self._surveys for signal in self._endpoints)
         if not total and held:
-            say(f"{self._path} has already been delivered; {_AGAIN}")
+            say(f"{self._path} has already been delivered{self._exceptions()}; {_AGAIN}")
         elif total < held:
             say(f"part of {self._path} has already been delivered, so only the rest is sent")
 

@@ -175,7 +175,7 @@ class Sender:
             if rejected or reply.detail:
                 said = f"rejected some {name}" if rejected else f"warns about {name}"
                 self._warn(said, f"{said}: {reply.detail or 'it gave no reason'}")
-            self._losses.add("export", "rejected", rejected)
+            self._lose("rejected", rejected)
             self.sent_items += request.items - rejected
             self.sent_bytes += len(request.body)
             self._lone_refusals = 0
@@ -190,8 +190,12 @@ class Sender:
         else:
             reason = verdict.name.lower()
             self._warn(f"{reason} {name}", f"did not accept {name}: {reply.detail}")
-            self._losses.add("export", reason, request.items)
+            self._lose(reason, request.items)
             self.backlog.remove(request.items)
+
+    def _lose(self, reason: str, items: int) -> None:
+        self._losses.add("export", reason, items)
+        self.backlog.progress.rejected += items
 
     def _shrink(self, request: Request, reply: Reply) -> None:
         if request.items > 1:
@@ -201,7 +205,7 @@ class Sender:
         hopeless = self._lone_refusals % _LONE_REFUSALS == 0
         items = self.backlog.rest_of_first() if hopeless else 1
         self._warn("size", f"finds one {self.endpoint.signal.noun} too large: {reply.detail}")
-        self._losses.add("export", "too_large", items)
+        self._lose("too_large", items)
         self.backlog.remove(items)
         self._limit = len(request.body)  # that item had driven it too low for the others
 

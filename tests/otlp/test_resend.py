@@ -60,6 +60,27 @@ def test_each_endpoint_gets_it_once(serve, monkeypatch, recorded):
     assert recorded.arrived_once(other)
 
 
+def test_one_signal_can_go_on_to_another_endpoint_and_the_others_after_it(
+    serve, monkeypatch, recorded
+):
+    other, first = serve(), serve()
+    assert export(recorded.folder)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", f"{other.url}/v1/traces")
+    assert export(recorded.folder)
+    assert (numbers(other.telemetry()), other.telemetry().points) == (list(range(100)), [])
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", other.url)
+    assert export(recorded.folder)
+    assert recorded.arrived_once(first)
+    assert recorded.arrived_once(other)
+
+
+def test_what_was_rejected_is_not_later_called_delivered(serve, capsys, recorded):
+    serve(lambda call: call.signal == "traces" and Answer(400))
+    assert not export(recorded.folder)
+    export(recorded.folder)
+    assert "delivered, but for 100 spans that the endpoint rejected" in capsys.readouterr().err
+
+
 def test_a_backend_for_traces_alone_does_not_hold_up_the_next(serve, capsys, recorded):
     traces = serve(lambda call: call.signal != "traces" and Answer(404))
     assert export(recorded.folder)
