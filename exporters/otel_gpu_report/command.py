@@ -53,11 +53,13 @@ def report(as_json: bool, html: Path | None, paths: tuple[Path, ...]) -> int:
         _check_target(html)
     settings = Settings().model_copy(update=_EVERYTHING)
     inputs = find_inputs(paths)
+    notes: list[str] = []
     with progress_bar() as progress:
-        digests = _read_files(inputs, settings, progress) + _read_runs(inputs, settings)
+        digests = _read_files(inputs, settings, progress) + _read_runs(inputs, settings, notes)
     if not digests:
         return 1
-    notes = [f"{inputs.failed:,} input(s) could not be read."] if inputs.failed else []
+    if inputs.failed:
+        notes.append(f"{inputs.failed:,} input(s) could not be read.")
     result = summarise(digests, notes)
     if html is not None:
         _write(html, page.render(result))
@@ -114,13 +116,13 @@ def _read_files(inputs: Inputs, settings: Settings, progress: Progress) -> list[
     return [collector.digest(outlet.losses)]
 
 
-def _read_runs(inputs: Inputs, settings: Settings) -> list[Digest]:
+def _read_runs(inputs: Inputs, settings: Settings, notes: list[str]) -> list[Digest]:
     digests: list[Digest] = []
     journals = list(inputs.journals)
     for folder in {os.path.realpath(path): path for path in inputs.run_folders}.values():
         left = journals_of(folder, settings.journal_dir)
         journals += left
-        digests += _read_folder(folder, inputs, has_journal=bool(left))
+        digests += _read_folder(folder, inputs, bool(left), notes)
     for path in {os.path.realpath(path): path for path in journals}.values():
         try:
             digests.append(_read_journal(path, settings))
@@ -131,7 +133,7 @@ def _read_runs(inputs: Inputs, settings: Settings) -> list[Digest]:
     return digests
 
 
-def _read_folder(folder: Path, inputs: Inputs, has_journal: bool) -> list[Digest]:
+def _read_folder(folder: Path, inputs: Inputs, has_journal: bool, notes: list[str]) -> list[Digest]:
     from otel_gpu_report import digest
 
     digests, absent, failed = [], [], inputs.failed
@@ -149,7 +151,9 @@ def _read_folder(folder: Path, inputs: Inputs, has_journal: bool) -> list[Digest
         except UserError as error:
             inputs.fail(str(error))
     why = "recorded nothing, was killed early, was hosted in-process, or sent to an endpoint"
-    if digests:
+    if digests or has_journal:
+        if absent:
+            notes.append(f"{len(absent):,} launcher(s) left no figures, so steps may be missing.")
         for part in absent:
             say(f"{part}: has no {digest.FILE}; its job {why}")
     elif inputs.failed == failed and not has_journal:

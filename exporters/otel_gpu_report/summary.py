@@ -267,7 +267,7 @@ def _finding(finding: digest.Finding, run: int | None, live: bool) -> Finding:
 
 def _notes(digests: Sequence[digest.Digest]) -> list[str]:
     counts = {
-        "launcher(s) are still running or were killed, so some steps may be missing": sum(
+        "launcher(s) are still running or were killed, so steps may be missing or repeated": sum(
             not each.complete for each in digests
         ),
         "further process(es) are left out": sum(each.omitted_processes for each in digests),

@@ -153,6 +153,11 @@ def test_a_bad_digest_gets_one_clear_line(damage, words, kept, tmp_path):
     assert done.stdout == ""
 
 
+def test_a_launcher_that_left_no_digest_is_noted(kept, tmp_path):
+    (kept / "parts" / "killed").mkdir()
+    assert "1 launcher(s) left no figures" in report(tmp_path, "kept").stdout
+
+
 def test_an_edited_digest_gives_a_report_or_a_clear_error(kept):
     [path] = kept.glob("parts/*/digest.json.gz")
     original, chance, refused = gzip.decompress(path.read_bytes()), random.Random(0), 0
