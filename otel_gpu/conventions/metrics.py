@@ -22,7 +22,8 @@ PEAK = metric(
     "gpu.allocator.peak",
     "up-down counter",
     "By",
-    "The most allocated since the program began, or last reset its peak.",
+    "The most allocated since the program began. If it resets its peak, the highest that was read"
+    " since the last point.",
     _DEVICE,
 )
 CAPACITY = metric(

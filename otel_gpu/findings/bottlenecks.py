@@ -10,7 +10,7 @@ from otel_gpu.conventions import attributes as names
 from otel_gpu.conventions import findings as evidence
 from otel_gpu.findings import words
 from otel_gpu.findings.review import Found, Review, on_rank
-from otel_gpu.findings.shares import DataWaits, Share, Window
+from otel_gpu.findings.shares import DataWaits, Share, Window, usual_count
 from otel_gpu.findings.stalls import Stalls
 from otel_gpu.kinds import UNKNOWN, SpanType
 from otel_gpu.output.steps import StepRows
@@ -97,7 +97,7 @@ class Bottlenecks:
         found = list(self._by_kernels(measured) if enough else self._by_phases(steps))
         self._too_few = measured if self._coverage.has_rests and not enough else _Steps()
         if not len(self._too_few):
-            self._stalls.by_call.clear()
+            self._stalls.forget()
         return found
 
     def _by_phases(self, steps: _Steps) -> Iterator[Found]:
@@ -112,7 +112,9 @@ class Bottlenecks:
     def _by_kernels(self, steps: _Steps) -> Iterator[Found]:
         # A gap with an evaluation or a profiler's start in it says nothing about the steps.
         gaps = np.minimum(steps.gap, 2 * int(np.median(steps.gap)))
-        host, lengths = steps.end - steps.start, device_time(steps)
+        # But a stall that recurs does, as when the loss is logged every few steps.
+        between = np.minimum(steps.gap_sync, np.sort(steps.gap_sync)[usual_count(len(steps)) - 1])
+        host, lengths = steps.end - steps.start, device_time(steps) + between
         window, idle = Window(lengths, host + gaps), f"The GPU{self._where} is idle"
         time = max(int(lengths.sum()), int((host + steps.gap).sum()))
         self._explained = window.share(steps.data).ratio + _DATA_GROWTH
@@ -138,9 +140,9 @@ class Bottlenecks:
             found.evidence[names.KERNEL_COUNT] = round(kernels)
             yield found
 
-        share = window.share(steps.idle_sync + np.minimum(steps.gap_sync, gaps))
-        if share.ratio >= _SYNC_SHARE and self._stalls.by_call:
-            [(call, _)] = self._stalls.by_call.most_common(1)
+        share = window.share(steps.idle_sync + between)
+        usual = steps.start[window.usual], between[window.usual]
+        if share.ratio >= _SYNC_SHARE and (call := self._stalls.worst_call(*usual)):
             message = (
                 f"{idle} {share.describe()} after the host has waited for it, mostly at {call}."
             )

@@ -61,6 +61,16 @@ def _device_is_stuck(each: ProcessPipeline, before: int) -> bool:
     return trains and each.timeline.coverage.stuck_since() < before
 
 
+def _wake(members: list[ProcessPipeline], stalled: int, threshold: int, now: int) -> int:
+    """Wake a capture that rests, if it is time to. Gives a threshold that leaves room for that."""
+    if not any(each.timeline.coverage.has_rests for each in members):
+        return threshold
+    wake_after = min(threshold // 2, _WAKE_AFTER_NS)
+    for each in members if stalled >= wake_after else ():
+        each.suspect_until = now + _WAKING_NS // 2
+    return max(threshold, wake_after + _WAKING_NS)
+
+
 class HangWatch:
     def __init__(self, hang_seconds: float | None) -> None:
         self._fixed = None if hang_seconds is None else int(hang_seconds * SECOND)
@@ -104,13 +114,10 @@ class HangWatch:
         if not (stuck or any(where.working for where in positions) or out_of_step(states)):
             progress = [each.inspector.progress for each in members]
             in_loop = all(p.after_optimizer and (p.fetches or world_size > 1) for p in progress)
-            if gone or not in_loop or stalled < _BETWEEN_TIMES * threshold:
+            threshold *= _BETWEEN_TIMES
+            if gone or not in_loop or stalled < _wake(members, stalled, threshold, now):
                 return 0
-        if any(each.timeline.coverage.has_rests for each in members):
-            wake_after = min(threshold // 2, _WAKE_AFTER_NS)
-            threshold = max(threshold, wake_after + _WAKING_NS)
-            for each in members if stalled >= wake_after else ():
-                each.suspect_until = now + _WAKING_NS // 2
+        threshold = _wake(members, stalled, threshold, now)
         if stalled >= threshold and self._hung_at.get(job) != latest:
             self._hung_at[job] = latest
             _announce(members, positions, [*states, *gone], stalled, stuck, now)

@@ -19,8 +19,8 @@ from otel_gpu.pipeline.kernel_groups import Grouped
 from otel_gpu.pipeline.naming import Naming
 
 _RECENT_STEPS = 100
-# Where kernels are sampled, so many steps that have them are kept too, even if they are older.
-_TRACED_STEPS = 12
+# Where capture rests, so many older steps with kernels count too, for a while after each window.
+_TRACED_STEPS, _FRESH_NS = 12, 15 * 10**9
 
 
 class Inspector:
@@ -28,7 +28,7 @@ class Inspector:
         self.progress = Progress(coverage)
         self.memory = MemoryWatch(naming)
         self.host_memory: int | None = None
-        self.recent_steps = StepRows()  # for comparing ranks
+        self._coverage, self._steps = coverage, StepRows()
         self._to_skip = WARM_UP_STEPS if live else 0
         self._leaks = Leaks(naming, self.memory)
         self._bottlenecks = Bottlenecks(live, coverage)
@@ -39,6 +39,14 @@ class Inspector:
             SlowSteps(coverage),
             Recompiles(),
         )
+
+    @property
+    def recent_steps(self) -> StepRows:
+        """For comparing ranks."""
+        steps = self._steps
+        traced = steps.end[steps.communication != UNKNOWN]
+        fresh = len(traced) and steps.end[-1] - traced[-1] < _FRESH_NS
+        return steps if fresh and self._coverage.has_rests else steps[-_RECENT_STEPS:]
 
     def observe(self, batch: Batch, grouped: Grouped, held: Scopes) -> None:
         """See records as they arrive, long before their traces are complete."""
@@ -54,10 +62,10 @@ class Inspector:
         self.progress.add_steps(steps)
         training = np.flatnonzero(steps.type == SpanType.STEP)
         training, self._to_skip = training[self._to_skip :], max(self._to_skip - len(training), 0)
-        recent = StepRows.concat([self.recent_steps, steps[training]])
+        recent = StepRows.concat([self._steps, steps[training]])
         kept = np.arange(len(recent)) >= len(recent) - _RECENT_STEPS
         kept[np.flatnonzero(recent.communication != UNKNOWN)[-_TRACED_STEPS:]] = True
-        self.recent_steps = recent[kept]
+        self._steps = recent[kept]
         found = [each for detector in self._detectors for each in detector.review(review)]
         return found + self.memory.fragmentation()
 

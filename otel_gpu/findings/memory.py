@@ -146,14 +146,22 @@ class MemoryWatch:
         return [each for each in found if each is not None]
 
     def _fragmented(self, rows: Memory) -> Found | None:
-        index, time, reserved = int(rows.device[0]), int(rows.time[-1]), int(rows.reserved[-1])
-        share = float(np.median(rows.fragmented / rows.reserved))
+        index, time, shares = (
+            int(rows.device[0]),
+            int(rows.time[-1]),
+            rows.fragmented / rows.reserved,
+        )
         counts = rows.retries[rows.retries != UNKNOWN]
         retries = max(int(counts[-1] - counts[0]), 0) if len(counts) else 0
         device = self._naming.devices.get(index)
-        full = device and device.capacity and reserved > _NEARLY_FULL * device.capacity
-        if share < _FRAGMENTED_SHARE or not (retries or full):
+        capacity = device.capacity if device and device.capacity else np.inf
+        full = rows.reserved > _NEARLY_FULL * capacity
+        bad = np.flatnonzero((shares >= _FRAGMENTED_SHARE) & (full | (retries > 0)))
+        if 2 * len(bad) < len(rows):
             return None
+        typical = bad[np.argsort(shares[bad], kind="stable")[len(bad) // 2]]
+        share, reserved = float(shares[typical]), int(rows.reserved[typical])
+        state = self.state(int(rows.time[typical]), index)
         harm = "allocations have had to empty the cache" if retries else "the device is nearly full"
         return Found(
             "fragmentation",
@@ -161,5 +169,5 @@ class MemoryWatch:
             f"split up, and {harm}.",
             _EXPANDABLE,
             time,
-            self.state(time, index) | {evidence.SHARE: share, evidence.COUNT: retries},
+            state | {evidence.SHARE: share, evidence.COUNT: retries},
         )

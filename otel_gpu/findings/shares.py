@@ -30,12 +30,17 @@ class Share(NamedTuple):
         return f"{self.ratio:.0%} of the time ({words.duration(self.part / self.steps)} a step)"
 
 
+def usual_count(steps: int) -> int:
+    """How many are left without the longest twentieth."""
+    return steps - (steps + 15) // 20
+
+
 class Window:
     """Steps that are judged together. A period is the host's time from one to the next."""
 
     def __init__(self, lengths: Ints, periods: Ints) -> None:
         # Sums without the rare outlier, and not medians, since a loader stalls every few steps.
-        self.usual = np.argsort(lengths)[: len(lengths) - (len(lengths) + 15) // 20]
+        self.usual = np.argsort(lengths)[: usual_count(len(lengths))]
         self._time = max(int(lengths[self.usual].sum()), int(periods[self.usual].sum()))
 
     def share(self, part: Ints) -> Share:

@@ -70,12 +70,12 @@ def profile(steps: StepRows, fewest: int = FEWEST_STEPS) -> Profile | None:
         _BETWEEN: np.maximum(period - after - sum(vars(steps)[phase] for phase in PHASES), 0),
         "forward": steps.forward + steps.call,
     }
-    waited = None  # in collectives, if that is known for every step
+    waited = None  # in collectives, if that is known
     if measured.sum() >= fewest and (within.any() or np.median(after)):
         columns |= {_GPU: steps.compute[measured], "wait": within + after[measured]}
         columns |= {**host, "backward": steps.backward}
         # With no collective kernel in its steps, as on gloo, a rank may wait for data anywhere.
-        waited = columns["wait"] if within.any() and measured.all() else None
+        waited = columns["wait"] if within.any() else None
     elif (steps.allocated == UNKNOWN).all():
         # DDP waits inside `backward`, and for its buffers, inside `forward`.
         columns |= {**host, "backward": steps.backward, "wait": steps.collective + after}
@@ -85,9 +85,12 @@ def profile(steps: StepRows, fewest: int = FEWEST_STEPS) -> Profile | None:
     columns[_NOT_LOADING] = _smoothed(period - steps.data)
     if waited is not None:
         columns[_WAIT_FOR_DATA] = _smoothed(waited)
-    return {
+    found = {
         name: Quartiles(*np.quantile(c, (0.25, 0.5, 0.75)).tolist()) for name, c in columns.items()
     }
+    if _GPU in found and not measured.all():  # most of those steps may be old
+        found[_GPU] = found[_GPU]._replace(low=min(found[_GPU].low, float(columns[_GPU][-1])))
+    return found
 
 
 def _excess(phase: str, own: Profile, others: list[Profile]) -> float:

@@ -54,7 +54,7 @@ class _Curve:
 class _Allocator:
     def __init__(self) -> None:
         self.allocated, self.reserved = _Curve(), _Curve()
-        self.peak = UNKNOWN
+        self.peak = self.unsent_peak = UNKNOWN  # the second may have been reset since
         self.fragmentation: float | None = None
         self.totals: dict[Metric, int] = {}
 
@@ -83,6 +83,7 @@ class MemoryMetrics:
             state.allocated.add(rows.time, rows.allocated, spacing)
             state.reserved.add(rows.time, rows.reserved, spacing)
             state.peak = int(rows.peak[-1])
+            state.unsent_peak = int(rows.peak.max(initial=state.unsent_peak))
             if state.peak == UNKNOWN and not self._live:  # a file holds every allocation
                 state.peak = int(rows.allocated.max())
             fragmented, reserved = int(rows.fragmented[-1]), int(rows.reserved[-1])
@@ -110,8 +111,9 @@ class MemoryMetrics:
             labels, device = self._labels(index), self._naming.devices.get(index)
             state.allocated.send(series, metrics.ALLOCATED, labels)
             state.reserved.send(series, metrics.RESERVED, labels)
+            peak, state.unsent_peak = max(state.peak, state.unsent_peak), UNKNOWN
             for metric, value in (
-                (metrics.PEAK, None if state.peak == UNKNOWN else state.peak),
+                (metrics.PEAK, None if peak == UNKNOWN else peak),
                 (metrics.FRAGMENTATION, state.fragmentation),
                 (metrics.CAPACITY, device.capacity if device else None),
             ):

@@ -120,8 +120,10 @@ class Breakdown:
         free = np.maximum.accumulate(np.append(self._device_free, last))
         self._device_free = int(free[-1])
         first = runs.least(start, count + 1)[:count]
+        # Calls may run side by side. A step that prefetches early must not count idle time twice.
+        began = np.where(steps.type == SpanType.STEP, free[:-1], np.minimum(free[:-1], first))
         # Work that was not captured may have gone on until this step's began.
-        began = np.where(after_unseen & (first != OPEN), first, np.minimum(free[:-1], first))
+        began = np.where(after_unseen & (first != OPEN), first, began)
         low = np.maximum(steps.start, began)
         high = np.maximum(np.maximum(steps.end, last), low)
         values = {

@@ -32,6 +32,7 @@ class Coverage:
         self._periods: list[_Period] = []
         self._flushed: dict[str, int] = {}  # by source
         self.windows: collections.Counter[str] = collections.Counter()  # by source
+        self._gap_until = UNKNOWN  # a recovered journal may have lost the start of its period
         self._lossy: list[tuple[int, int]] = []
         # Until a process has ended in good order, what follows a source's last flush is unsure.
         self.all_delivered = False
@@ -42,6 +43,7 @@ class Coverage:
             if state == CaptureState.FLUSHED:
                 self._flushed[source] = max(self._flushed[source], time)
                 continue
+            self._gap_until = OPEN if state == CaptureState.OFF else min(self._gap_until, time)
             sampling = state == CaptureState.SAMPLING
             running = next((p for p in self._periods if p.source == source and p.end == OPEN), None)
             if running is not None and (state == CaptureState.OFF or running.sampling != sampling):
@@ -80,7 +82,7 @@ class Coverage:
 
     def lasts_since(self, time: int) -> bool:
         """Whether some source has been capturing from then until now."""
-        return any(period.start <= time and period.end == OPEN for period in self._periods)
+        return self._gap_until <= time
 
     def of(self, start: Ints, end: Ints) -> tuple[Mask, Mask, Mask]:
         """Which stretches were captured throughout, were so in a window, and may lack records."""

@@ -32,6 +32,73 @@ def test_an_item_after_the_optimizer_is_a_stall_if_the_host_then_dawdles(length,
         assert finding.evidence["gpu.finding.share"] == pytest.approx(0.5, abs=0.01)
 
 
+@pytest.mark.parametrize(("every", "saving", "found"), [(3, 0, 1), (3, 1, 0), (30, 0, 0)])
+def test_a_stall_after_every_few_steps_counts_unless_it_is_rare_or_saves(every, saving, found):
+    def step(script, number, start):
+        behind = number % every * 9 * MS
+        script.scope(SpanType.STEP, "step", start, start + MS - US, number=number)
+        script.kernel("gemm", start, 10 * MS, delay=behind + US)
+        if number % every < every - 1:
+            return start + MS
+        drained = start + behind + 10 * MS + 9 * US
+        if saving:
+            script.scope(SpanType.CHECKPOINT, "save", start + MS, drained + 29 * MS)
+        synchronise(script, start + MS + US, drained)
+        return drained + every * 10 * MS
+
+    findings = play(step, steps=90).findings
+    assert [finding.kind for finding in findings] == ["sync_stall"] * found
+    for finding in findings:
+        assert finding.evidence["gpu.finding.share"] == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("pause_after", [0, 30])
+def test_one_long_pause_does_not_take_the_blame_for_a_stall_in_every_step(pause_after):
+    def step(script, number, start):
+        end = start + 16 * MS
+        script.scope(SpanType.STEP, "step", start, end, number=number)
+        script.kernel("gemm", start, 10 * MS)
+        synchronise(script, start + MS, start + 10 * MS + 9 * US)
+        script.kernel("update", end - US, 50 * US)
+        if number != pause_after:
+            return end + 60 * US
+        script.launch(end + US, MAIN, LaunchKind.WAIT, end + 55 * US, "cudaDeviceSynchronize")
+        return end + SECOND
+
+    (finding,) = play(step, steps=60).findings
+    assert finding.evidence["gpu.finding.call"] == "cudaStreamSynchronize in step"
+
+
+def test_a_step_that_prefetches_early_does_not_count_idle_time_twice():
+    def step(script, number, start):
+        script.scope(SpanType.STEP, "step", start, start + 10 * MS, number=number)
+        script.kernel("prefetch", start, MS, stream=9)
+        script.kernel("gemm", start + MS, 4 * MS, delay=20 * MS)
+        return start + 10 * MS
+
+    idle = [time for steps in play(step, steps=10).steps for time in steps.rows.idle]
+    assert sum(idle) == pytest.approx(115 * MS - 10 * 5 * MS, abs=MS)
+
+
+def test_a_device_that_was_split_up_and_later_full_is_not_fragmented():
+    def step(script, number, start):
+        script.add("devices", {0: Device(capacity=16 * GIB)})
+        used, reserved, split = (4, 8, 4) if number < 7 else (15, 15, 0)
+        sizes = {"allocated": used * GIB, "reserved": reserved * GIB, "fragmented": split * GIB}
+        script.add("memory", sizes | {"time": start, "retries": 0})
+        return healthy(script, number, start)
+
+    assert play(step, steps=9).kinds() == []
+
+
+def test_a_peak_that_the_program_resets_still_reaches_the_metric():
+    def step(script, number, start):
+        script.add("memory", {"time": start, "allocated": GIB, "peak": (3 + (number == 7)) * GIB})
+        return healthy(script, number, start)
+
+    assert play(step, steps=30).latest("gpu.allocator.peak") == [4 * GIB]
+
+
 @pytest.mark.parametrize(("gpu", "kinds"), [(0, ["input_bound"]), (90 * MS, [])])
 def test_the_wait_for_data_is_a_share_of_all_the_time_between_steps_too(gpu, kinds):
     def step(script, number, start):

@@ -1,8 +1,11 @@
 """Findings and figures where CUPTI rests for most of the time."""
 
+import signal
+
 import pytest
 
 from otel_gpu.batch import Capture
+from otel_gpu.findings.crash import Death
 from otel_gpu.kinds import UNKNOWN, CaptureState, Flag, SpanType
 from tests.findings.plays import GIB, NCCL, play, ranks
 from tests.support.scenario import MS, SECOND, US, Run, Script
@@ -77,3 +80,46 @@ def test_work_that_was_launched_in_a_rest_is_not_taken_for_idle_time():
         script.end(span, start + length)
     run.finish(script)
     assert [idle for steps in run.steps for idle in steps.rows.idle] == [UNKNOWN, 0, 0]
+
+
+def gpu_bound_ranks(compute, fetch=0, steps=1800):
+    """Rank 1 rests. `compute(rank, number)` gives the part of a 200 ms step that is no wait."""
+
+    def step(script, number, start):
+        rank, end = script.process.rank, start + 200 * MS
+        span = script.scope(SpanType.STEP, "step", start, number=number)
+        script.scope(SpanType.DATA, "data", start, start + MS + rank * fetch)
+        if rank == 0 or traced(script, number, start, 200 * MS, steps=20 if number < 100 else 2):
+            own = compute(rank, number)
+            script.kernel("k", start + US, own)
+            script.kernel(NCCL, start + 2 * US, 195 * MS - own, delay=own)
+        script.end(span, end, allocated=GIB)
+        return end
+
+    return [f for f in play(step, steps, ranks(2)).findings if f.kind == "straggler"]
+
+
+def test_old_windows_neither_repeat_a_straggler_nor_make_one():
+    assert len(gpu_bound_ranks(lambda rank, n: (150 if rank and n < 90 else 50) * MS)) == 1
+    assert gpu_bound_ranks(lambda rank, n: (150 if n < 150 else 50) * MS) == []
+
+
+def test_a_fetch_that_the_gpu_hides_makes_no_straggler_though_some_steps_lack_kernels():
+    assert gpu_bound_ranks(lambda rank, n: 150 * MS, fetch=60 * MS, steps=100) == []
+
+
+@pytest.mark.parametrize(
+    ("states", "named"),
+    [([], True), (["SAMPLING", "ON"], True), (["OFF"], False), (["OFF", "SAMPLING"], False)],
+    ids=["its start is lost", "the window stays open", "resting", "after a rest"],
+)
+def test_the_last_kernel_is_named_unless_a_gap_follows_it(states, named):
+    run, script = Run(), Script(captured=False)
+    script.scope(SpanType.STEP, "step", SECOND, number=0)
+    script.kernel("the_last", SECOND + MS)
+    for at, state in enumerate(states):
+        script.add("captures", Capture(getattr(CaptureState, state), (2 + at) * SECOND, "cupti"))
+    run.feed(script, now=5 * SECOND)
+    run.pipeline.end_process("p", 6 * SECOND, Death(signal.SIGKILL))
+    (crash,) = run.findings
+    assert ("Its last kernel was the_last" in crash.message) == named
