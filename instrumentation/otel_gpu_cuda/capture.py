@@ -1,4 +1,4 @@
-"""Always-on capture on NVIDIA GPUs. The C library does the work; this starts and steers it."""
+"""Capture on NVIDIA GPUs. The C library does the work; this starts and steers it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the core asks of an always-on source of kernels, such as CUPTI."""
+"""What the core asks of a source of kernels that needs no profiler, such as CUPTI."""
 
 from __future__ import annotations
 
