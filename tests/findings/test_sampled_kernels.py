@@ -7,7 +7,7 @@ import pytest
 from otel_gpu.batch import Capture
 from otel_gpu.findings.crash import Death
 from otel_gpu.kinds import UNKNOWN, CaptureState, Flag, SpanType
-from tests.findings.plays import GIB, NCCL, play, ranks
+from tests.findings.plays import GIB, NCCL, play, ranks, stand_still
 from tests.support.scenario import MS, SECOND, US, Run, Script
 
 
@@ -123,3 +123,13 @@ def test_the_last_kernel_is_named_unless_a_gap_follows_it(states, named):
     run.pipeline.end_process("p", 6 * SECOND, Death(signal.SIGKILL))
     (crash,) = run.findings
     assert ("Its last kernel was the_last" in crash.message) == named
+
+
+def test_capture_is_woken_well_before_a_pause_between_steps_is_called_a_hang():
+    run, script = Run(), Script(captured=False, rank=0, world_size=2)
+    traced(script, 0, SECOND, 9 * MS)
+    span = script.scope(SpanType.STEP, "step", SECOND, number=7)
+    script.end(span, SECOND + 9 * MS, flags=Flag.PROVISIONAL)
+    stand_still(run, [script], 2 * SECOND, 60)
+    assert run.pipeline.processes["p"].kernels_wanted_until > 55 * SECOND
+    assert run.findings == []
