@@ -159,7 +159,7 @@ class _Export:
     def _exceptions(self) -> str:
         ledgers = [survey.store.ledger for survey in self._surveys]
         counts = {signal: sum(each.of(signal).rejected for each in ledgers) for signal in SIGNALS}
-        rejected = summary.amounts(Counter(counts))
+        rejected = summary.amounts(counts)
         return f", but for {rejected} that the endpoint rejected" if rejected else ""
 
     def run(self, keep_time: bool, progress: Callable[[int, int], None]) -> bool:

@@ -69,10 +69,10 @@ class Bottlenecks:
             before = steps.start[0] if self._last_end is None else self._last_end
             steps.gap = np.maximum(steps.start - np.append(before, steps.end[:-1]), 0)
             self._last_end = int(steps.end[-1])
-        steps.gap_sync = self._stalls.count_between(review, steps.start, steps.gap)
 
         fair = np.flatnonzero((steps.compile == 0) & ~steps.failed)
         fair, self._to_skip = fair[self._to_skip :], max(self._to_skip - len(fair), 0)
+        steps.gap_sync = self._stalls.count_between(review, steps.start, steps.gap, fair)
         if not len(fair):
             return []
         self._window.append(steps[fair])

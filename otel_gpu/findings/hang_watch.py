@@ -111,13 +111,16 @@ class HangWatch:
         threshold = self._threshold(members, positions, len(members) + len(gone) >= world_size)
         # On a GPU, the host hangs wherever it next synchronises, which is often between steps.
         stuck = any(_device_is_stuck(each, now - threshold // 2) for each in members)
-        if not (stuck or any(where.working for where in positions) or out_of_step(states)):
+        between = not (stuck or any(where.working for where in positions) or out_of_step(states))
+        if between:
             progress = [each.inspector.progress for each in members]
             in_loop = all(p.after_optimizer and (p.fetches or world_size > 1) for p in progress)
-            threshold *= _BETWEEN_TIMES
-            if gone or not in_loop or stalled < _wake(members, stalled, threshold, now):
+            if gone or not in_loop:
                 return 0
+            threshold *= _BETWEEN_TIMES
         threshold = _wake(members, stalled, threshold, now)
+        if between and stalled < threshold:
+            return 0
         if stalled >= threshold and self._hung_at.get(job) != latest:
             self._hung_at[job] = latest
             _announce(members, positions, [*states, *gone], stalled, stuck, now)

@@ -146,11 +146,8 @@ class MemoryWatch:
         return [each for each in found if each is not None]
 
     def _fragmented(self, rows: Memory) -> Found | None:
-        index, time, shares = (
-            int(rows.device[0]),
-            int(rows.time[-1]),
-            rows.fragmented / rows.reserved,
-        )
+        index, time = int(rows.device[0]), int(rows.time[-1])
+        shares = rows.fragmented / rows.reserved
         counts = rows.retries[rows.retries != UNKNOWN]
         retries = max(int(counts[-1] - counts[0]), 0) if len(counts) else 0
         device = self._naming.devices.get(index)

@@ -20,16 +20,13 @@ class Stalls:
         # By the start of a step: the stalls in it by call, and the call that stalled before it.
         self._within: dict[int, collections.Counter[str]] = {}
         self._before: dict[int, str] = {}
-        self._newly_before: dict[int, str] = {}
         self._device_free = UNKNOWN
         # Since the last step: when each began, when the next launch ended it, and the call.
         self._pending: list[tuple[int, int, str]] = []
 
     def count_within(self, review: Review, chosen: Ints) -> None:
-        """Count those inside some of the review's steps, and remember those steps alone."""
+        """Count those inside some of the review's steps."""
         release, figures = review.release, review.figures
-        kept = self._newly_before.keys() & set(figures.steps.start[chosen].tolist())
-        self._before |= {start: self._newly_before[start] for start in kept}
         step = review.wait_steps()
         rows = np.flatnonzero((figures.stalls > 0) & np.isin(step, chosen))
         for row in rows[np.argsort(-figures.stalls[rows])][:_MAX_CALLS].tolist():
@@ -51,18 +48,21 @@ class Stalls:
     def forget(self) -> None:
         self._within, self._before = {}, {}
 
-    def count_between(self, review: Review, starts: Ints, gaps: Ints) -> Ints:
-        """The stalls in the gap before each step, as from a `loss.item()` after the optimizer."""
+    def count_between(self, review: Review, starts: Ints, gaps: Ints, chosen: Ints) -> Ints:
+        """The stalls in the gap before each step, as from a `loss.item()` after the optimizer.
+
+        The calls are remembered for the `chosen` steps alone.
+        """
         self._pending += self._outside_steps(review)
-        idle, later, self._newly_before = np.zeros(len(starts), np.int64), [], {}
+        idle, later, wanted = np.zeros(len(starts), np.int64), [], set(chosen.tolist())
         for since, until, call in self._pending:
             step = int(np.searchsorted(starts, since))
             if step == len(starts):
                 later.append((since, until, call))
             elif since >= starts[step] - gaps[step]:
                 length = min(until, int(starts[step])) - since
-                if length >= idle[step]:
-                    self._newly_before[int(starts[step])] = call
+                if step in wanted and length >= idle[step]:
+                    self._before[int(starts[step])] = call
                 idle[step] += length
         self._pending = later[-_MAX_CALLS:]
         return np.minimum(idle, gaps)

@@ -113,8 +113,9 @@ static Facts facts(void) {
 }
 
 static void follow_duty(bool early) {
+    int before = duty.state;
     duty_update(&duty, facts());
-    if (duty.state == CAPTURE_STATE_OFF && options[OPTION_BUDGETED])
+    if (duty.state == CAPTURE_STATE_OFF && before != CAPTURE_STATE_OFF && options[OPTION_BUDGETED])
         warn_once("budget", "tracing every kernel would slow this launch-bound job, so they are "
                             "now sampled: OTEL_GPU_DUTY_CYCLE=1 traces them all");
     int result = tracing_switch(duty.state, early);

@@ -69,7 +69,7 @@ static void follow_budget(Duty *duty, Facts facts) {
         enter(duty, CAPTURE_STATE_ON, facts);
     } else if (duty->credit < 0) {
         duty->credit = 0;
-        /* A window first, whose spans tell everyone that the figures have become samples. */
+        /* A window first, since that is what marks the figures as samples. */
         if (duty->state == CAPTURE_STATE_ON)
             enter(duty, CAPTURE_STATE_SAMPLING, facts);
         else if (facts.time - duty->since >= window && !asked)
@@ -80,7 +80,6 @@ static void follow_budget(Duty *duty, Facts facts) {
 void duty_begin(Duty *duty, Facts facts) {
     *duty = (Duty){.next_change = OPEN, .last = facts, .credit = MOST_CREDIT};
     enter(duty, CAPTURE_STATE_ON, facts);
-    duty_update(duty, facts);
 }
 
 void duty_update(Duty *duty, Facts facts) {

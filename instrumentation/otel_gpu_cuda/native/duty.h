@@ -20,5 +20,6 @@ typedef struct {
     double credit; /* in launches */
 } Duty;
 
+/* `state` is to be acted on only after an update. */
 void duty_begin(Duty *duty, Facts facts);
 void duty_update(Duty *duty, Facts facts);

@@ -11,6 +11,7 @@ int main(int count, char **arguments) {
     Facts facts = {.wall_time = offset, .wanted_until = atof(arguments[3]) * SECOND};
     Duty duty;
     duty_begin(&duty, facts);
+    duty_update(&duty, facts);
     printf("0 %d\n", duty.state);
     for (int at = 4; at < count; at++) {
         double seconds, rate, pace;
