@@ -161,6 +161,21 @@ def faulty(runner: Runner) -> Iterator[Row]:
     yield Row("an assertion on the device fails its step", ends, f"{failed} {job.facts}")
 
 
+def ranks(runner: Runner) -> Iterator[Row]:
+    job = runner.job("ranks")
+    found, steps = job.telemetry, job.telemetry.of_type("step")
+    traces = len({step.trace for step in steps})
+    shared = job.facts["statuses"] == [0, 0] and (len(steps), traces) == (40, 20)
+    yield Row("two ranks share a trace a step", shared, f"{len(steps)} in {traces}; {job.facts}")
+    reducing = [k for k in _kernels_under(job, found.of_type("backward")) if "nccl" in k.name]
+    evidence = f"{len(reducing)} in 40"
+    yield Row("NCCL's kernels land under backward", len(reducing) >= 40, evidence, needs_gpu=True)
+    said = [finding.body for finding in found.findings("straggler")]
+    blamed = len(said) == 1 and "for rank 1: its forward" in said[0]
+    yield Row("the slow rank is the straggler", blamed, str(said))
+    yield from _soundness(job)
+
+
 def stuck(runner: Runner) -> Iterator[Row]:
     job = runner.job("stuck", OTEL_GPU_HANG_SECONDS="2")
     said = [finding.body for finding in job.telemetry.findings("hang")]

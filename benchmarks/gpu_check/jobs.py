@@ -12,6 +12,7 @@ import importlib
 import importlib.util
 import json
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -183,6 +184,33 @@ def faulty() -> Facts:
     except (RuntimeError, IndexError) as error:
         return {"error": type(error).__name__}
     return {"error": None}
+
+
+def ranks() -> Facts:
+    command = [sys.executable, __file__, rank.__name__, *sys.argv[2:]]
+    shared = {"WORLD_SIZE": "2", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    # NCCL lets two ranks share a GPU if it takes them to be on different hosts.
+    own = [dict.fromkeys(("RANK", "LOCAL_RANK", "NCCL_HOSTID"), number) for number in "01"]
+    both = [subprocess.Popen(command, env=os.environ | shared | each) for each in own]
+    return {"statuses": [process.wait() for process in both]}
+
+
+def rank() -> Facts:
+    """One of `ranks`. The second is slow."""
+    torch, number = load_torch(kernel_per_operator=False), int(os.environ["RANK"])
+    if not REHEARSAL:
+        torch.cuda.set_device(number % torch.cuda.device_count())
+    backend, meeting = "gloo" if REHEARSAL else "nccl", f"file://{os.path.abspath('ranks.store')}"
+    torch.distributed.init_process_group(backend, meeting, rank=number, world_size=2)
+    model, inputs = network(torch, 256)
+    model.register_forward_hook(lambda *_: time.sleep(0.2 * number))
+    train = trainer(torch, torch.nn.parallel.DistributedDataParallel(model), inputs)
+    for _ in range(20):
+        train(1)
+    # If DDP is the group's last owner, it joins gloo's threads with the GIL that they may need.
+    del train
+    torch.distributed.destroy_process_group()
+    return {}
 
 
 def stuck() -> Facts:

@@ -50,7 +50,7 @@ class Runner:
     def __init__(self, folder: Path, python: str, rehearsal: bool, seconds: float) -> None:
         self.folder, self.rehearsal, self._python = folder, rehearsal, python
         self._deadline = time.monotonic() + seconds
-        self._job_seconds = seconds if rehearsal else _JOB_SECONDS
+        self._job_seconds = _JOB_SECONDS * (4 if rehearsal else 1)  # on a small, shared machine
         self._environment = {k: v for k, v in os.environ.items() if not k.startswith("OTEL_")}
         self._environment["OTEL_GPU_EXIT_SECONDS"] = "60"
         # `doctor` looks at the Python on PATH.

@@ -12,7 +12,7 @@ from benchmarks.gpu_check import checks
 from benchmarks.gpu_check.cost import cost
 from benchmarks.gpu_check.running import Row, Runner
 
-_ORDER = """doctor eager profiler graphs resting names xla loader allocator oom faulty stuck
+_ORDER = """doctor eager profiler graphs resting names xla loader allocator oom faulty stuck ranks
 windows compiled in_process arrays"""
 CHECKS = {name: getattr(checks, name) for name in _ORDER.split()} | {"cost": cost}
 # Leaves time to install and to write the results within eight minutes.
