@@ -35,7 +35,7 @@ class OtlpDestination(Destination):
         outlet.remote |= bool(self._endpoints or settings.endpoint)
         limit = outlet.settings.max_disk_bytes if outlet.live else None
         self._store = Store(outlet.folder.part, limit)
-        self._store.fingerprints = [endpoint.fingerprint for endpoint in self._endpoints.values()]
+        self._store.fingerprints = {s: to.fingerprint for s, to in self._endpoints.items()}
         self._deltas = None if settings.temporality == "cumulative" else Deltas()
         self._series: set[int] = set()
         self._closed = False
@@ -114,6 +114,8 @@ class OtlpDestination(Destination):
         finally:  # an interrupt ends the wait, and nothing else
             for sender in self._senders.values():
                 sender.close()
+            if any(sender.sent_bytes for sender in self._senders.values()):
+                self._store.note_finished({s: each.waiting for s, each in self._backlogs.items()})
             self._store.save_ledger()  # a full disk may have had room since
             self._store.close()
             self._sum_up()

@@ -58,8 +58,9 @@ class Endpoint:
 
     @property
     def fingerprint(self) -> str:
-        """Tells endpoints apart in a run folder."""
-        return hashlib.sha256((self.origin + self.url.path).encode()).hexdigest()[:16]
+        """Tells endpoints apart in a run folder. One address may serve several signals."""
+        digest = hashlib.sha256((self.origin + self.url.path).encode()).hexdigest()[:16]
+        return f"{self.signal.name}:{digest}"
 
     def without_secrets(self, text: str) -> str:
         """For what a server or a library says, which may repeat what it was sent."""

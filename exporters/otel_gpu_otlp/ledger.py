@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
 from otel_gpu.errors import UserError
-from otel_gpu_otlp.signals import Signal
+from otel_gpu_otlp.signals import SIGNALS, Signal
 
 FILE = "delivered.json"
 
@@ -32,13 +33,37 @@ class Ledger(msgspec.Struct):
     def of(self, signal: Signal) -> Progress:
         return self.signals.setdefault(signal.name, Progress())
 
+    def knows(self, fingerprint: str) -> bool:
+        return fingerprint in self.endpoints or fingerprint in self.earlier
+
+    def going_to(self, signal: Signal) -> set[str]:
+        return {each for each in self.endpoints if each.startswith(f"{signal.name}:")}
+
+    def begin_again(self, signal: Signal, finished: bool) -> None:
+        before = self.going_to(signal)
+        self.endpoints = sorted({*self.endpoints} - before)
+        if finished:
+            self.earlier = sorted({*self.earlier, *before})
+        self.signals[signal.name] = Progress(declined=self.of(signal).declined)
+
     @classmethod
     def load(cls, part: Path) -> Ledger:
         try:
-            return msgspec.json.decode((part / FILE).read_bytes(), type=cls)
+            ledger = msgspec.json.decode((part / FILE).read_bytes(), type=cls)
         except FileNotFoundError:
             return cls()
         except (OSError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise UserError(
                 f"{part / FILE} is damaged ({error}): delete it to send everything again"
             ) from None
+        begun = [s for s in SIGNALS if ledger.of(s).position or ledger.of(s).items]
+        ledger.endpoints = _with_signals(ledger.endpoints, begun)
+        ledger.earlier = _with_signals(ledger.earlier, SIGNALS)
+        return ledger
+
+
+def _with_signals(fingerprints: list[str], signals: Sequence[Signal]) -> list[str]:
+    """A fingerprint that names no signal stands for each of these."""
+    bare = {each for each in fingerprints if ":" not in each}
+    named = {f"{signal.name}:{each}" for each in bare for signal in signals}
+    return sorted({*fingerprints} - bare | named)

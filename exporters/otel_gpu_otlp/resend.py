@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import shutil
 import time
@@ -18,6 +19,7 @@ from otel_gpu_otlp import ledger, summary, times
 from otel_gpu_otlp.backlog import Backlog
 from otel_gpu_otlp.deltas import Deltas
 from otel_gpu_otlp.endpoint import Endpoint, resolve_all
+from otel_gpu_otlp.plan import Plan
 from otel_gpu_otlp.sender import Sender
 from otel_gpu_otlp.settings import OtlpSettings
 from otel_gpu_otlp.signals import METRICS, SIGNALS, Signal
@@ -42,22 +44,6 @@ def _copy(path: Path, parts: list[Path], folder: run_folder.RunFolder) -> None:
     with contextlib.suppress(OSError):
         own.rmdir()
     say(f"copied {path} to {folder.path}")
-
-
-def _choose_shifts(surveys: list[Survey], keep_time: bool) -> None:
-    """What has begun to arrive keeps its shift, as does what ran beside it and shares traces."""
-    begun = [survey for survey in surveys if survey.store.ledger.shift is not None]
-    free = []
-    for survey in surveys:
-        partner = next((b for b in (survey, *begun) if b in begun and b.overlaps(survey)), None)
-        if partner is None:
-            free.append(survey)
-        else:
-            survey.store.shift = partner.store.ledger.shift or 0
-    if free and not keep_time:
-        shift = time.time_ns() - max(survey.last for survey in free)
-        for survey in free:
-            survey.store.shift = shift
 
 
 def _rewriter(store: Store, signal: Signal, as_deltas: bool) -> Callable[[Any], None] | None:
@@ -88,18 +74,18 @@ class _Export:
     ) -> None:
         self._path, self._outlet, self._settings = path, outlet, settings
         self._endpoints = endpoints
-        self._fingerprints = [endpoint.fingerprint for endpoint in endpoints.values()]
         self._surveys: list[Survey] = []
+        self._plan = Plan(self._surveys, endpoints)
         self._senders: list[Sender] = []
         self._declined: Counter[Signal] = Counter()
 
     def open(self, part: Path, stack: contextlib.ExitStack) -> None:
         store = Store(lambda: part)
-        store.fingerprints = self._fingerprints
+        store.fingerprints = {signal: to.fingerprint for signal, to in self._endpoints.items()}
         stack.callback(store.close)
         if not store.open():
             raise UserError(f"{self._path} is being sent by its job or by another export", status=1)
-        store.ledger = ledger.Ledger.load(part)
+        store.load_ledger()
         survey = Survey(store)
         if survey.torn_bytes:
             say(f"{part}: passing over {survey.torn_bytes:,} bytes that are no whole request")
@@ -107,37 +93,15 @@ class _Export:
         if survey.items:
             self._surveys.append(survey)
 
-    def _due(self, survey: Survey) -> dict[Signal, int]:
-        if set(self._fingerprints) <= set(survey.store.ledger.earlier):
-            return {}
-        return {signal: n for signal in self._endpoints if (n := survey.undelivered[signal])}
-
-    def _begin_again_if_elsewhere(self) -> None:
-        """A folder that is wholly delivered goes whole to an endpoint that it has not been to."""
-        ledgers = [survey.store.ledger for survey in self._surveys]
-        known = {mark for each in ledgers for mark in (*each.endpoints, *each.earlier)}
-        new = [signal for signal, to in self._endpoints.items() if to.fingerprint not in known]
-        if any(
-            not survey.store.ledger.of(signal).declined
-            for survey in self._surveys
-            for signal in self._due(survey)
-        ):
-            return
-        for survey, each in zip(self._surveys, ledgers, strict=True):
-            if len(new) == len(self._endpoints):  # otherwise they join the rest, at the same times
-                each.earlier, each.endpoints, each.shift = each.earlier + each.endpoints, [], None
-            for signal in new:
-                each.signals[signal.name] = ledger.Progress()
-                survey.undelivered[signal] = survey.items[signal]
-
     def _send(self, survey: Survey, progress: Callable[[int], None]) -> bool:
         """False if the endpoint stopped taking it."""
         store, losses, senders = survey.store, self._outlet.losses, {}
-        for signal, items in self._due(survey).items():
+        for signal, items in self._plan.due(survey).items():
             backlog = Backlog(signal, store, losses, keep=True)
             backlog.waiting, backlog.progress.declined = items, False
             backlog.rewrite = _rewriter(store, signal, self._settings.temporality != "cumulative")
             senders[signal] = Sender(self._endpoints[signal], backlog, losses, live=False)
+            senders[signal].served = self._plan.is_served(signal, survey)
         self._senders += senders.values()
         try:
             for sender in senders.values():
@@ -153,47 +117,63 @@ class _Export:
                 survey.undelivered[signal] = sender.backlog.waiting
         return not any(sender.backlog.waiting for sender in senders.values())
 
-    def _left(self) -> Counter[Signal]:
-        return sum((Counter(self._due(survey)) for survey in self._surveys), Counter())
+    @property
+    def _accepted(self) -> bool:
+        return any(sender.sent_bytes for sender in self._senders)
 
-    def _exceptions(self) -> str:
-        ledgers = [survey.store.ledger for survey in self._surveys]
-        counts = {signal: sum(each.of(signal).rejected for each in ledgers) for signal in SIGNALS}
-        rejected = summary.amounts(counts)
-        return f", but for {rejected} that the endpoint rejected" if rejected else ""
+    def _send_parts(self, keep_time: bool, progress: Callable[[int, int], None]) -> None:
+        plan = self._plan
+        total = plan.left().total()
+
+        def report(later: int, waiting: int) -> None:
+            progress(total - later - waiting, total)
+
+        for survey in self._surveys:  # or a part that is never reached would pass for delivered
+            survey.store.save_ledger()
+        for survey in self._surveys:
+            due = sum(plan.due(survey).values())
+            if due and bool(survey.store.shift) == keep_time:
+                warn_once(f"times {self._path}", "the rest keeps the times of what went before")
+            if not self._send(survey, functools.partial(report, plan.left().total() - due)):
+                break
+        report(plan.left().total(), 0)
+
+    def _settle_ledgers(self, before: list[ledger.Ledger]) -> None:
+        """An endpoint that took nothing may be the wrong one, so it leaves no mark."""
+        for survey, untouched in zip(self._surveys, before, strict=True):
+            if self._accepted:
+                survey.store.note_finished(survey.undelivered)
+            else:
+                survey.store.ledger = untouched
+                survey.store.save_ledger()
 
     def run(self, keep_time: bool, progress: Callable[[int, int], None]) -> bool:
         if not self._surveys:
             say(f"{self._path} holds no telemetry")  # its journal may
             return True
-        self._begin_again_if_elsewhere()
-        _choose_shifts(self._surveys, keep_time)
-        total = self._left().total()
+        plan, before = self._plan, [copy.deepcopy(each.store.ledger) for each in self._surveys]
+        plan.begin_again_where_new()
+        plan.choose_shifts(keep_time)
+        total = plan.left().total()
         held = sum(survey.items[signal] for survey in self._surveys for signal in self._endpoints)
         if not total and held:
-            say(f"{self._path} has already been delivered{self._exceptions()}; {_AGAIN}")
+            rejected = summary.amounts(plan.rejected())
+            but = f", but for {rejected} that the endpoint rejected" if rejected else ""
+            say(f"{self._path} has already been delivered{but}; {_AGAIN}")
         elif total < held:
             say(f"part of {self._path} has already been delivered, so only the rest is sent")
-
-        def report(later: int, waiting: int) -> None:
-            progress(total - later - waiting, total)
-
+        may_send_nothing = total < held and plan.expects_nothing()
         try:
-            for survey in self._surveys:
-                due, store = sum(self._due(survey).values()), survey.store
-                if due and bool(store.shift) == keep_time:
-                    warn_once(f"times {self._path}", "the rest keeps the times of what went before")
-                if not self._send(survey, functools.partial(report, self._left().total() - due)):
-                    break
-            report(self._left().total(), 0)
+            self._send_parts(keep_time, progress)
         finally:
-            self._sum_up()
-        in_vain = total == held and not any(sender.sent_items for sender in self._senders)
-        return not (self._left() or in_vain)
+            left = plan.left()
+            self._settle_ledgers(before)
+            self._sum_up(left)
+        return not left and (self._accepted or may_send_nothing)
 
-    def _sum_up(self) -> None:
+    def _sum_up(self, left: Counter[Signal]) -> None:
         summary.say_sent(self._senders)
-        summary.say_waiting(self._left(), self._senders, self._path)
+        summary.say_waiting(left, self._senders, self._path)
         for signal in filter(self._settings.enabled, set(SIGNALS) - self._endpoints.keys()):
             self._declined[signal] = sum(survey.undelivered[signal] for survey in self._surveys)
         if staying := summary.amounts(self._declined):

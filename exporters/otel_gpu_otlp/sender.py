@@ -32,6 +32,7 @@ class Sender:
     def __init__(self, endpoint: Endpoint, backlog: Backlog, losses: Losses, live: bool) -> None:
         self.endpoint, self.backlog, self._losses, self._live = endpoint, backlog, losses, live
         self.sent_items = self.sent_bytes = 0
+        self.served = False  # whether the endpoint is known to take this signal
         self.problem = ""  # why the latest try failed, if it did
         self._changed = threading.Condition(backlog.store.lock)
         self._jitter = random.Random()  # in-process, the shared generator is the job's
@@ -158,7 +159,7 @@ class Sender:
         warn_once(f"{self.endpoint.origin} {topic}", f"{self.endpoint.origin} {message}")
 
     def _settle(self, request: Request, reply: Reply) -> None:
-        if reply.verdict is Verdict.UNSERVED and self.sent_items:
+        if reply.verdict is Verdict.UNSERVED and self.served:
             # It has taken this signal, so this is a gateway whose backend is away.
             reply = reply._replace(verdict=Verdict.UNREACHABLE)
         verdict, name = reply.verdict, self.endpoint.signal.name
@@ -178,8 +179,8 @@ class Sender:
             self._lose("rejected", rejected)
             self.sent_items += request.items - rejected
             self.sent_bytes += len(request.body)
-            self._lone_refusals = 0
-            self.backlog.store.note_delivery()
+            self.served, self._lone_refusals = True, 0
+            self.backlog.store.note_delivery(self.endpoint.signal)
             self.backlog.remove(request.items)
         elif verdict is Verdict.UNSERVED:
             off = f"set OTEL_{name.upper()}_EXPORTER=none if that is expected"

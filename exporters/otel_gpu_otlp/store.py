@@ -6,7 +6,7 @@ import errno
 import fcntl
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -33,7 +33,7 @@ class Store:
         self.path: Path | None = None  # until it is needed, there is no folder
         self.segments: dict[Signal, Segments] = {}
         self.ledger = ledger.Ledger()
-        self.fingerprints: list[str] = []  # of the endpoints that it is being sent to
+        self.fingerprints: dict[Signal, str] = {}  # of the endpoints that it is being sent to
         self.shift = 0
         self._locate, self._limit = locate, limit
         self._claim: int | None = None
@@ -82,13 +82,25 @@ class Store:
             return "disk_error"
         return None
 
-    def note_delivery(self) -> None:
+    def load_ledger(self) -> None:
+        self.ledger = ledger.Ledger.load(self._locate())
+        self._saved = msgspec.json.encode(self.ledger)
+
+    def note_delivery(self, signal: Signal) -> None:
         """From here on, the rest must keep the same times."""
-        noted = self.ledger
-        if noted.shift is None or not set(self.fingerprints) <= set(noted.endpoints):
-            noted.shift = self.shift
-            noted.endpoints = sorted({*noted.endpoints, *self.fingerprints})
-            self.save_ledger()
+        if self.ledger.shift is None or self.fingerprints[signal] not in self.ledger.endpoints:
+            self.ledger.shift = self.shift
+            self._note_endpoints([signal])
+
+    def note_finished(self, waiting: Mapping[Signal, int]) -> None:
+        """Signals that have nothing left to send count as having gone where the others did."""
+        done = [signal for signal in self.fingerprints if not waiting[signal]]
+        self._note_endpoints(signal for signal in done if not self.ledger.of(signal).declined)
+
+    def _note_endpoints(self, signals: Iterable[Signal]) -> None:
+        noted = {*self.ledger.endpoints, *(self.fingerprints[signal] for signal in signals)}
+        self.ledger.endpoints = sorted(noted)
+        self.save_ledger()
 
     def save_ledger(self) -> None:
         if not self.path or not self.fingerprints:
