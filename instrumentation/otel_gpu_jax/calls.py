@@ -72,7 +72,7 @@ class _Site:
             gate.fail(fault)
             return function(*args, **kwargs)
         state = calls.compiles.state
-        outer, state.call = state.call, (self.callee, args, kwargs)
+        outer, state.call = state.call, (self.callee, args, kwargs, scope)
         error, profiler = None, calls.profiler
         try:
             if profiler is None or profiler.session is None:
@@ -88,7 +88,7 @@ class _Site:
         finally:
             state.call = outer
             if state.scope is not None and outer is None:
-                calls.compiles.end(error)
+                calls.compiles.call_ended(error)
             track.close(scope, error)
             del error  # its traceback holds this frame, and with it the arguments' memory
 

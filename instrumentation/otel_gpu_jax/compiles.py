@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from time import monotonic_ns
@@ -14,15 +15,16 @@ import jax
 from otel_gpu.conventions import attributes
 from otel_gpu.errors import Tolerating
 from otel_gpu.job.patches import Patches
-from otel_gpu.job.scope import NOT_MEASURED, Scope
+from otel_gpu.job.scope import Scope
 from otel_gpu.job.track import Track
-from otel_gpu.journal.format import Record
-from otel_gpu.kinds import SpanType
+from otel_gpu.kinds import Flag, SpanType
 from otel_gpu_jax import internals
 from otel_gpu_jax.gate import Gate
+from otel_gpu_jax.late_spans import LateSpan
 from otel_gpu_jax.signatures import History
 
 _STAGE: Final = "/jax/core/compile/"
+_FIRST_STAGE: Final = _STAGE + "jaxpr_trace_duration"
 _LAST_STAGE: Final = _STAGE + "backend_compile_duration"
 _CACHE_EVENTS: Final = {
     "/jax/compilation_cache/compile_requests_use_cache": "miss",  # unless a hit follows
@@ -47,13 +49,19 @@ def plain_name(name: str) -> str:
     return name.partition("(")[2][:-1] if name.startswith(("jit(", "pmap(")) else name
 
 
+# A jitted call: its callee, its positional and keyword arguments, and its scope.
+Call = tuple[Callee, tuple[Any, ...], dict[str, Any], Scope]
+
+
 class ThreadState(threading.local):
-    # The jitted call in progress: its callee, and its positional and keyword arguments.
-    call: tuple[Callee, tuple[Any, ...], dict[str, Any]] | None = None
-    scope: Scope | None = None  # the compilation in progress
+    call: Call | None = None  # in progress
+    scope: Scope | LateSpan | None = None  # the compilation in progress
     aliases: tuple[str, ...] = ()
     known: dict[str, str]  # its attributes
     cache: str | None = None
+    traced_at = 0  # when a call last began a trace that JAX probably had in its cache
+    stage_ended = 0  # when the compilation's latest stage did, unless one is under way
+    handling = 0  # the identity of the error that the program was handling as a stage began
 
 
 class Compiles:
@@ -102,28 +110,44 @@ class Compiles:
 
     def _stage_began(self, track: Track, event: str, time: float, name: str) -> None:
         state = self.state
-        state.cache = None
+        state.cache, state.stage_ended, state.handling = None, 0, id(sys.exc_info()[1])
         self.note_thread(track)
         track.recorder.allocators.search()  # so that even a brief run of bare calls has readings
         if state.scope is not None:
             return
-        reason = title = None
         if state.call is not None and name in state.call[0].aliases:
-            callee, args, kwargs = state.call
-            name, state.aliases = callee.name, callee.aliases
-            # This runs the flattening of the user's own classes, which may refuse.
-            with Tolerating(Exception):
-                title = self._history.title(name, callee.function)
-                reason = self._history.reason(name, callee.function, callee.options, args, kwargs)
+            # JAX announces a trace that it finds in its cache too, for some functions on each call.
+            # Others must show at once, or a long trace would pass for a hang.
+            began = monotonic_ns()
+            if event == _FIRST_STAGE and self._is_repeat(state.call):
+                state.traced_at = began
+            else:
+                self._begin_in_call(track, state.call, began)
         elif event == _LAST_STAGE and name in self._names:
-            state.aliases = (name,)
-        else:
-            return
-        state.known = {attributes.COMPILE_FUNCTION: title or name}
+            state.aliases, state.known = (name,), {attributes.COMPILE_FUNCTION: name}
+            text = json.dumps(state.known)
+            state.scope = track.open(SpanType.COMPILE, f"compile {name}", 0, text, current=False)
+
+    def _is_repeat(self, call: Call) -> bool:
+        callee, args, kwargs, _ = call
+        # This runs the flattening of the user's own classes, which may refuse.
+        with Tolerating(Exception):
+            return self._history.has_compiled(callee.function, callee.options, args, kwargs)
+        return False
+
+    def _begin_in_call(self, track: Track, call: Call, now: int) -> None:
+        state, history = self.state, self._history
+        callee, args, kwargs, scope = call
+        name, reason, title = callee.name, None, None
+        with Tolerating(Exception):
+            title = history.title(name, callee.function)
+            reason = history.reason(name, callee.function, callee.options, args, kwargs)
+        state.aliases, state.known = callee.aliases, {attributes.COMPILE_FUNCTION: title or name}
         if reason is not None:
             state.known[attributes.COMPILE_REASON] = reason
-        text = json.dumps(state.known)
-        state.scope = track.open(SpanType.COMPILE, f"compile {name}", 0, text, current=False)
+        start, state.traced_at = state.traced_at if state.traced_at > scope.start else now, 0
+        state.scope = span = LateSpan(track)
+        span.begin(f"compile {name}", start, json.dumps(state.known), scope.flags & Flag.UNSAMPLED)
 
     def note_thread(self, track: Track) -> None:
         if len(self.threads) < 2:
@@ -135,25 +159,39 @@ class Compiles:
             self.state.cache = _CACHE_EVENTS[event]
 
     def _stage_ended(self, track: Track, event: str, seconds: float, name: str) -> None:
-        state = self.state
-        if event != _LAST_STAGE:
-            return
+        state, now = self.state, monotonic_ns()
+        # JAX announces the end of a stage that fails too, while its error is on the way up.
+        error = sys.exc_info()[1]
+        error = None if id(error) == state.handling else error
+        call = state.call
+        if error is not None and state.scope is None and call and name in call[0].aliases:
+            self._begin_in_call(track, call, now)
         cache = {} if state.cache is None else {attributes.COMPILE_CACHE: state.cache}
-        if state.scope is not None:
-            if name in state.aliases:
-                if cache:
-                    state.scope.note(json.dumps(state.known | cache))
-                self.end()
-        elif seconds >= SLOW_SECONDS:
-            known = json.dumps({attributes.COMPILE_FUNCTION: name} | cache)
-            end, span = monotonic_ns(), track.recorder.new_span()
-            tag = Record.BEGIN | SpanType.COMPILE << 8 | track.strings[f"compile {name}"]
-            start = end - int(seconds * 1e9)
-            if track.buffer.write(tag, start, span, 0, 0, 0, track.thread | track.strings[known]):
-                track.buffer.write(Record.END, end, span, *(NOT_MEASURED,) * 4, spare=0)
+        if state.scope is None:
+            if event == _LAST_STAGE and seconds >= SLOW_SECONDS:
+                known = json.dumps({attributes.COMPILE_FUNCTION: name} | cache)
+                span = LateSpan(track)
+                span.begin(f"compile {name}", now - int(seconds * 1e9), known)
+                span.end(now, error)
+        elif name in state.aliases and (event == _LAST_STAGE or error is not None):
+            if cache:
+                state.scope.note(json.dumps(state.known | cache))
+            self._end(now, error)
+        elif name in state.aliases:
+            state.stage_ended = now
 
-    def end(self, error: BaseException | None = None) -> None:
-        """End the open compilation, if any: tracing may fail, or find it compiled already."""
-        scope, self.state.scope = self.state.scope, None
-        if scope is not None:
+    def call_ended(self, error: BaseException | None) -> None:
+        """With its compilation still open: that failed, or JAX had the executable already."""
+        state = self.state
+        if error is None and state.scope is not None:
+            state.known.pop(attributes.COMPILE_REASON, None)  # it is no recompilation
+            state.scope.note(json.dumps(state.known))
+        self._end(state.stage_ended or monotonic_ns(), error)
+
+    def _end(self, time: int, error: BaseException | None) -> None:
+        scope = self.state.scope
+        if isinstance(scope, LateSpan):
+            scope.end(time, error)
+        elif scope is not None:
             scope.track.close(scope, error)
+        self.state.scope = None

@@ -13,13 +13,24 @@ import jax
 from otel_gpu.conventions.xla import NEW_FUNCTION
 
 _MAX_FUNCTIONS: Final = 1024
+_MAX_SIGNATURES: Final = 4096
 _MAX_CHANGES: Final = 3
 _SHOWN: Final = (bool, int, float, type(None))
 
 
+class _Argument(NamedTuple):
+    kind: str  # its type, or its static value
+    place: str = ""
+    sharding: int = 0  # a hash, which covers what `place` does not spell out
+
+
 class _Signature(NamedTuple):
     function: Callable[[], Any]  # a weak reference, so that no closure is kept alive
-    arguments: dict[str, tuple[str, str]]  # path -> (type or static value, placement)
+    arguments: dict[str, _Argument]  # by path
+    keywords: frozenset[str]
+
+    def digest(self) -> int:
+        return hash((id(self.function()), frozenset(self.arguments.items()), self.keywords))
 
 
 def _names(function: Any, count: int) -> list[str]:
@@ -47,31 +58,45 @@ def _static(value: Any) -> str:
         return f"static {type(value).__name__}"
 
 
-def _leaf(leaf: Any) -> tuple[str, str]:
+def _leaf(leaf: Any) -> _Argument:
     if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
-        return f"Python {type(leaf).__name__}", ""
+        return _Argument(f"Python {type(leaf).__name__}")
     weak = "weak " if getattr(leaf, "weak_type", False) else ""
-    kind = f"{weak}{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
+    narrowed = type(leaf).__module__ == "numpy"  # unless 64 bits are enabled
+    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype) if narrowed else leaf.dtype
+    kind = f"{weak}{dtype}[{','.join(map(str, leaf.shape))}]"
     if not getattr(leaf, "committed", False):
-        return kind, "any device"
+        return _Argument(kind, "any device")
     ids = sorted(device.id for device in leaf.sharding.device_set)
     where = f"device {ids[0]}" if len(ids) == 1 else f"{len(ids)} devices from {ids[0]}"
-    return kind, f"{where} {getattr(leaf.sharding, 'spec', '')}".strip()
+    place = f"{where} {getattr(leaf.sharding, 'spec', '')}".strip()
+    return _Argument(kind, place, hash(leaf.sharding))
 
 
 def _arguments(
     function: Any, options: Mapping[str, Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> Iterator[tuple[str, tuple[str, str]]]:
+) -> Iterator[tuple[str, _Argument]]:
     names = _names(function, len(args))
     numbers = _listed(options.get("static_argnums", options.get("static_broadcasted_argnums")))
     static = {names[at] for at in numbers if -len(names) <= at < len(names)}
     static.update(_listed(options.get("static_argnames")))
     for name, value in (*zip(names, args, strict=False), *kwargs.items()):
         if name in static:
-            yield name, (_static(value), "")
+            yield name, _Argument(_static(value))
         else:
             for path, leaf in jax.tree_util.tree_flatten_with_path(value)[0]:
                 yield name + jax.tree_util.keystr(path), _leaf(leaf)
+
+
+def _signature(
+    function: Any, options: Mapping[str, Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> _Signature:
+    try:
+        reference: Callable[[], Any] = weakref.ref(function)
+    except TypeError:
+        reference = type(None)
+    arguments = dict(_arguments(function, options, args, kwargs))
+    return _Signature(reference, arguments, frozenset(kwargs))
 
 
 def _changes(old: _Signature, new: _Signature) -> Iterator[str]:
@@ -79,11 +104,18 @@ def _changes(old: _Signature, new: _Signature) -> Iterator[str]:
         before = old.arguments.get(path)
         if before is None:
             yield f"{path} is new"
-        elif before[0] != after[0]:
-            yield f"{path} changed from {before[0]} to {after[0]}"
+        elif before.kind != after.kind:
+            yield f"{path} changed from {before.kind} to {after.kind}"
+        elif before.place != after.place:
+            yield f"{path} moved from {before.place} to {after.place}"
         elif before != after:
-            yield f"{path} moved from {before[1]} to {after[1]}"
+            yield f"{path} changed its mesh or memory"
     yield from (f"{path} is gone" for path in old.arguments if path not in new.arguments)
+
+
+def _keyword_changes(old: _Signature, new: _Signature) -> Iterator[str]:
+    for name in sorted(old.keywords ^ new.keywords):
+        yield f"{name} is {'now' if name in new.keywords else 'no longer'} passed by name"
 
 
 def _place(function: Any) -> tuple[str, int] | None:
@@ -102,6 +134,7 @@ class History:
     def __init__(self) -> None:
         self._last: dict[tuple[str, object], _Signature] = {}
         self._owners: dict[str, tuple[str, int]] = {}  # of each name
+        self._compiled: dict[int, Callable[[], Any]] = {}  # the function of each digest
 
     def title(self, name: str, function: Any) -> str:
         """With its place, if the name alone would not tell it from another function."""
@@ -111,6 +144,17 @@ class History:
         if place is None or (name != "<lambda>" and self._owners.setdefault(name, place) == place):
             return name
         return f"{name} ({os.path.basename(place[0])}:{place[1]})"
+
+    def has_compiled(
+        self,
+        function: Any,
+        options: Mapping[str, Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+    ) -> bool:
+        """Whether this very function has been compiled for arguments that looked the same."""
+        reference = self._compiled.get(_signature(function, options, args, kwargs).digest())
+        return reference is not None and reference() is function
 
     def reason(
         self,
@@ -122,18 +166,17 @@ class History:
     ) -> str | None:
         """Why this call compiles, or `None` if the function has never been compiled."""
         key = name, _place(function) or id(function)
-        try:
-            reference: Callable[[], Any] = weakref.ref(function)
-        except TypeError:
-            reference = type(None)
-        new = _Signature(reference, dict(_arguments(function, options, args, kwargs)))
+        new = _signature(function, options, args, kwargs)
+        if len(self._compiled) >= _MAX_SIGNATURES:
+            self._compiled.clear()
+        self._compiled[new.digest()] = new.function
         old = self._last.pop(key, None)
         if len(self._last) >= _MAX_FUNCTIONS:
             self._last.clear()
         self._last[key] = new
         if old is None:
             return None
-        changes = list(_changes(old, new))
+        changes = list(_changes(old, new)) or list(_keyword_changes(old, new))
         if len(changes) > _MAX_CHANGES:
             changes[_MAX_CHANGES:] = [f"and {len(changes) - _MAX_CHANGES} more"]
         if old.function() is not function:

@@ -6,23 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.commands import BIN, ROOT, otel_gpu, run
-from tests.support.receiver import Receiver
+from tests.jax_hooks.hosts import FOUR, hosted, names, within
+from tests.support.commands import ROOT, run
 
-FOUR = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
 SCENARIOS = [sys.executable, Path(__file__).with_name("scenarios.py")]
 EXAMPLE = [sys.executable, ROOT / "examples" / "jax_train.py", "--steps", "5"]
-
-
-def hosted(host, program, folder):
-    if host == "launcher":
-        outcome = otel_gpu(["run", "--detail", "full", *program], folder, FOUR)
-        return outcome.stdout, outcome.telemetry
-    with Receiver() as receiver:
-        env = receiver.environment | FOUR | {"OTEL_GPU_DETAIL": "full"}
-        env["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/protobuf"
-        done = run([BIN / "opentelemetry-instrument", *program], folder, env)
-    return done.stdout, receiver.telemetry()
 
 
 @pytest.fixture(scope="module")
@@ -44,15 +32,6 @@ def outcome(host, tmp_path_factory):
 @pytest.fixture(scope="module")
 def telemetry(outcome):
     return outcome[1]
-
-
-def within(telemetry, part, *types):
-    (root,) = telemetry.named(f"part {part}")
-    return [span for span in telemetry.of_type(*types) if root in telemetry.ancestors(span)]
-
-
-def names(spans):
-    return [span.name for span in spans]
 
 
 def test_every_result_is_identical(outcome, plain):

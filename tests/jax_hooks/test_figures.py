@@ -1,0 +1,65 @@
+"""Spans say only what happened, also where JAX's events or a call's arguments suggest more."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.jax_hooks.hosts import hosted, names, within
+
+PROGRAM = [sys.executable, Path(__file__).with_name("figures.py")]
+SECOND = 10**9
+
+
+@pytest.fixture(scope="module", params=["launcher", "opentelemetry-instrument"])
+def outcome(request, tmp_path_factory):
+    return hosted(request.param, PROGRAM, tmp_path_factory.mktemp("figures"))
+
+
+@pytest.fixture(scope="module")
+def telemetry(outcome):
+    return outcome[1]
+
+
+def reasons(spans):
+    return [span.attributes.get("gpu.compile.reason") for span in spans]
+
+
+def test_a_function_that_jax_finds_in_its_caches_is_not_compiled_again(outcome, telemetry):
+    assert json.loads(outcome[0]).count("jit(again)") == 2
+    compiles = within(telemetry, "jitted_again", "compile")
+    assert reasons(compiles) == [None, "x changed from float32[4,3] to float32[2,3]"]
+    assert not [f for f in telemetry.findings("recompile") if f.body.startswith("again")]
+
+
+def test_a_look_up_does_not_take_in_the_computation(telemetry):
+    (call,) = within(telemetry, "compiled_ahead", "call")
+    compiling = sum(s.end - s.start for s in telemetry.children(call) if s.type == "compile")
+    assert (call.end - call.start) - compiling >= SECOND
+
+
+def test_a_compilation_for_the_same_arguments_includes_its_tracing(telemetry):
+    calls = within(telemetry, "traced_again", "call")
+    compiles = [span for call in calls for span in telemetry.children(call)]
+    assert names(compiles) == ["compile slow"] * 3
+    assert all(span.end - span.start >= SECOND for span in compiles)
+    assert [span.error for span in compiles] == [None, None, "KeyError: 'this time'"]
+    assert "caches were cleared" in reasons(compiles)[1]
+    assert not telemetry.orphans()
+
+
+def test_a_compilation_that_xla_refuses_has_failed_and_the_fallback_has_not(telemetry):
+    compiles = within(telemetry, "refused", "compile")
+    assert [bool(span.error) for span in compiles] == [True, True, False]
+
+
+def test_a_reason_names_what_jax_saw_change(telemetry):
+    assert reasons(within(telemetry, "reasons", "compile")) == [
+        None,
+        "x changed its mesh or memory",
+        "x changed its mesh or memory",
+        None,
+        "x changed from float32[4,3] to float32[1,3]",
+        "x is now passed by name",
+    ]
