@@ -7,7 +7,6 @@ import contextlib
 import hashlib
 import ipaddress
 import re
-import ssl
 import urllib.request
 from dataclasses import dataclass
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
@@ -16,10 +15,14 @@ from otel_gpu.errors import UserError, warn_once
 from otel_gpu.settings import parse_pairs
 from otel_gpu_otlp.settings import Connection, OtlpSettings, variable
 from otel_gpu_otlp.signals import SIGNALS, Signal
+from otel_gpu_otlp.tls import TlsFiles
 
 _GRPC_PORT = 4317
 _NO_TIMEOUT = 86_400.0
 _SHORTEST_SECRET = 3  # hiding anything shorter would only garble a message
+_UNESCAPED_RUN = re.compile(r"[A-Za-z0-9]{6,}")  # what is left of a secret however it is quoted
+_GRPC_HEADER_NAME = re.compile(r"[a-z0-9_.-]+")
+_FRAMING_HEADERS = ("content-length", "content-encoding", "transfer-encoding")  # ours to set
 
 
 def basic_credentials(url: SplitResult) -> str | None:
@@ -43,14 +46,11 @@ class Endpoint:
     proxy: SplitResult | None
     headers: dict[str, str]
     options: Connection
+    tls: TlsFiles | None
 
     @property
     def origin(self) -> str:
         return f"{self.url.scheme}://{address(self.url)}"
-
-    @property
-    def secure(self) -> bool:
-        return self.url.scheme == "https"
 
     @property
     def timeout(self) -> float:
@@ -69,6 +69,7 @@ class Endpoint:
             secrets += [url.username or "", url.password or "", basic_credentials(url) or ""]
             secrets += [url.query, *(value for _, value in parse_qsl(url.query))]
         words = {word for secret in secrets for word in (*secret.split(), *unquote(secret).split())}
+        words |= {run for word in words for run in _UNESCAPED_RUN.findall(word)}
         for word in sorted(words - {self.signal.name}, key=len, reverse=True):
             if len(word) >= _SHORTEST_SECRET:
                 text = text.replace(word, "***")
@@ -80,8 +81,10 @@ def _parse_url(text: str, name: str) -> SplitResult:
         url = urlsplit(text)
         if url.scheme in ("http", "https") and url.hostname and url.port != 0:
             url.hostname.encode("idna")
-            # An "@" further on means a password with a bare "/", whose start reads as the host.
-            if text.isprintable() and not re.search(r"\s", text) and "@" not in url.path:
+            # An "@" further on means a bare "/", "?" or "#" in the credentials, whose start then
+            # reads as the host.
+            cut_short = "@" in (url.path or url.query) + url.fragment
+            if text.isprintable() and not re.search(r"\s", text) and not cut_short:
                 return url
     except ValueError:
         pass
@@ -114,26 +117,11 @@ def _proxy_for(url: SplitResult, protocol: str) -> SplitResult | None:
     return proxy
 
 
-def _no_password() -> str:
-    """OpenSSL would otherwise ask for one on the job's terminal."""
-    return ""
-
-
-def _check_tls_files(options: Connection, names: dict[str, str]) -> None:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    name = names["certificate"]
-    try:
-        if options.certificate:
-            context.load_verify_locations(options.certificate)
-        name = f"{names['client_certificate']} or {names['client_key']}"
-        if options.client_certificate:
-            context.load_cert_chain(options.client_certificate, options.client_key, _no_password)
-        elif options.client_key:
-            raise UserError(f"{names['client_key']} needs {names['client_certificate']} too")
-    except ssl.SSLError:
-        raise UserError(f"bad {name}: not PEM, encrypted, or not a matching pair") from None
-    except OSError as error:
-        raise UserError(f"bad {name}: {error.strerror}") from None
+def _headers(options: Connection, name: str) -> dict[str, str]:
+    pairs = {key.lower(): value.strip() for key, value in parse_pairs(options.headers).items()}
+    if options.protocol == "grpc" and not all(map(_GRPC_HEADER_NAME.fullmatch, pairs)):
+        raise UserError(f"bad {name}: over gRPC, a name holds only letters, digits and _ . -")
+    return {key: value for key, value in pairs.items() if key not in _FRAMING_HEADERS}
 
 
 def resolve(settings: OtlpSettings, signal: Signal) -> Endpoint | None:
@@ -144,7 +132,7 @@ def resolve(settings: OtlpSettings, signal: Signal) -> Endpoint | None:
     if not text or not settings.enabled(signal):
         return None
     names = {key: variable(key, signal if key in own else None) for key in Connection.model_fields}
-    if options.protocol == "grpc" and "://" not in text:
+    if options.protocol == "grpc" and ":/" not in text:  # "unix:/path" is no host and port
         text = f"{'http' if options.insecure else 'https'}://{text}"
     url = _parse_url(text, names["endpoint"])
     if options.protocol == "grpc":
@@ -152,15 +140,16 @@ def resolve(settings: OtlpSettings, signal: Signal) -> Endpoint | None:
         url = url._replace(netloc=url.netloc.rstrip(":") + port, path="")
     elif "endpoint" not in own:
         url = url._replace(path=f"{url.path.rstrip('/')}/v1/{signal.name}")
-    if url.scheme == "https":
-        _check_tls_files(options, names)
+    tls = TlsFiles.of(options, names) if url.scheme == "https" else None
+    if tls:
+        tls.check()
     if 0 < options.timeout < 100:
         warn_once("timeout", f"{names['timeout']} is in milliseconds: {options.timeout:g} is short")
 
-    headers = {name.lower(): value for name, value in parse_pairs(options.headers).items()}
+    headers = _headers(options, names["headers"])
     if credentials := basic_credentials(url):
         headers.setdefault("authorization", credentials)
-    return Endpoint(signal, url, _proxy_for(url, options.protocol), headers, options)
+    return Endpoint(signal, url, _proxy_for(url, options.protocol), headers, options, tls)
 
 
 def resolve_all(settings: OtlpSettings) -> dict[Signal, Endpoint]:

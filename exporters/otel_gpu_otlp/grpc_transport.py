@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -13,7 +12,7 @@ from google.rpc.error_details_pb2 import RetryInfo  # type: ignore[import-untype
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 
 from otel_gpu_otlp.endpoint import Endpoint, address
-from otel_gpu_otlp.transport import USER_AGENT, Reply, Transport, Verdict
+from otel_gpu_otlp.transport import USER_AGENT, Reply, Transport, Verdict, http_failure
 
 _Code = grpc.StatusCode
 _VERDICTS = {
@@ -29,10 +28,10 @@ _TOO_LARGE = re.compile(r"larger than|too large|exceeds maximum size", re.IGNORE
 _UNTRUSTED = re.compile(
     r"(?:CERTIFICATE_VERIFY_FAILED|verification check failed|(?=Peer name))[: ]*(.*)"
 )
-
-
-def _read(path: Path | None) -> bytes | None:
-    return path.read_bytes() if path else None
+# The library makes up a status where the answer had none, and only its text tells.
+_HTTP_STATUS = re.compile(r"Received http2 header with status: (\d{3})")
+_CUT_OFF = re.compile(r"Stream removed|Received RST_STREAM|No status received")
+_LONG_HEADERS = re.compile(r"metadata size exceeds|header list size")
 
 
 def _retry_delay(error: Any) -> float | None:
@@ -51,14 +50,22 @@ def _retry_delay(error: Any) -> float | None:
 def _failure(error: Any) -> Reply:
     code, text, delay = error.code(), error.details() or "", _retry_delay(error)
     verdict = _VERDICTS.get(code, Verdict.REJECTED)
+    if status := _HTTP_STATUS.match(text):
+        return http_failure(int(status[1]), from_web_server=True)
     if delay is not None and code in (_Code.RESOURCE_EXHAUSTED, _Code.UNAVAILABLE):
         verdict = Verdict.BUSY
+    elif verdict is Verdict.REJECTED and _CUT_OFF.match(text):
+        verdict = Verdict.UNREACHABLE
+    elif verdict is Verdict.REJECTED and _LONG_HEADERS.search(text):
+        verdict = Verdict.REFUSED
     elif code is _Code.RESOURCE_EXHAUSTED and _TOO_LARGE.search(text):
         verdict = Verdict.TOO_LARGE
     elif verdict is Verdict.UNSERVED and "compress" in text.lower():
         verdict = Verdict.REFUSED
     elif code is _Code.UNAVAILABLE and (why := _UNTRUSTED.search(text)):
-        return Reply(Verdict.REFUSED, f"its certificate is not trusted: {why[1]}")
+        return Reply(
+            Verdict.REFUSED, f"its certificate is not trusted: {why[1].removesuffix(': OK')}"
+        )
     elif verdict is Verdict.REFUSED:
         text = ""  # servers quote credentials in part, which no search for the whole would find
     return Reply(verdict, f"{code.name}: {text}" if text else code.name, retry_after=delay or 0.0)
@@ -86,11 +93,9 @@ class GrpcTransport(Transport):
             f"dns:///{address(endpoint.url)}",
             _COMPRESSION.get(settings.compression),
         )
-        if not endpoint.secure:
+        if not endpoint.tls:
             return grpc.insecure_channel(target, options, compression)
-        chain = _read(settings.client_certificate)
-        key = _read(settings.client_key) or chain
-        credentials = grpc.ssl_channel_credentials(_read(settings.certificate), key, chain)
+        credentials = grpc.ssl_channel_credentials(*endpoint.tls.contents())
         return grpc.secure_channel(target, credentials, options, compression)
 
     def close(self) -> None:
@@ -104,8 +109,4 @@ class GrpcTransport(Transport):
         try:
             return self._success(export(bytes(body), self.endpoint.timeout, self._metadata))
         except grpc.RpcError as error:
-            reply = _failure(error)
-        if reply.verdict is Verdict.UNREACHABLE:
-            # A channel waits up to two minutes to reconnect, on top of the sender's own pauses.
-            self.close()
-        return reply
+            return _failure(error)

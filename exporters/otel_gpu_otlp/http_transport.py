@@ -10,34 +10,16 @@ import time
 import zlib
 from typing import Any
 
-import certifi
 import urllib3
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 
 from otel_gpu_otlp.endpoint import Endpoint, address, basic_credentials
-from otel_gpu_otlp.transport import USER_AGENT, Reply, Transport, Verdict
+from otel_gpu_otlp.transport import USER_AGENT, Reply, Transport, Verdict, http_failure
 
 _LONGEST_ANSWER = 1 << 20
-_VERDICTS = {
-    **dict.fromkeys((429, 502, 503, 504), Verdict.BUSY),
-    # Following a redirect would hand the headers to whoever it names.
-    **dict.fromkeys((*range(300, 400), 401, 403, 405, 407, 415), Verdict.REFUSED),
-    404: Verdict.UNSERVED,
-    408: Verdict.UNREACHABLE,
-    413: Verdict.TOO_LARGE,
-}
-
-
-def _tls(endpoint: Endpoint) -> ssl.SSLContext:
-    options = endpoint.options
-    context = ssl.create_default_context(cafile=options.certificate)
-    if not options.certificate:
-        context.load_verify_locations(certifi.where())  # slim images have no store of their own
-    if options.client_certificate:
-        context.load_cert_chain(options.client_certificate, options.client_key)
-    return context
+_NOT_TLS = b"HTTP request to an HTTPS server"  # from any server in Go, such as the Collector
 
 
 def _retry_after(text: str) -> float:
@@ -80,8 +62,8 @@ class HttpTransport(Transport):
         if endpoint.options.compression != "none":
             self._headers["content-encoding"] = endpoint.options.compression
         options: dict[str, Any] = {"timeout": endpoint.timeout, "retries": False}
-        if endpoint.secure:
-            options["ssl_context"] = _tls(endpoint)
+        if endpoint.tls:
+            options["ssl_context"] = endpoint.tls.context()
         self._pool: urllib3.PoolManager
         if proxy := endpoint.proxy:
             credentials = basic_credentials(proxy)
@@ -113,8 +95,7 @@ class HttpTransport(Transport):
         kind = response.headers.get("content-type", "").lower()
         if 200 <= response.status < 300:
             return self._accepted(answer, kind)
-        verdict = _VERDICTS.get(response.status, Verdict.REJECTED)
-        detail = f"HTTP {response.status}"
+        verdict, detail, *_ = http_failure(response.status, "html" in kind or _NOT_TLS in answer)
         # Servers quote credentials in part, which no search for the whole would find.
         if verdict is not Verdict.REFUSED and (explanation := _explanation(answer, kind)):
             detail += f": {explanation}"

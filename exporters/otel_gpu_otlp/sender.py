@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from otel_gpu.errors import warn_once
+from otel_gpu.errors import UserError, warn_once
 from otel_gpu.losses import Losses
 from otel_gpu_otlp.backlog import SPILL_BYTES, Backlog
 from otel_gpu_otlp.endpoint import Endpoint
@@ -125,6 +125,8 @@ class Sender:
                 began = time.monotonic()
                 reply = transport.send(request.body)
                 self._latency = time.monotonic() - began
+            except UserError as error:  # a certificate file has changed
+                reply = Reply(Verdict.REFUSED, str(error))
             except Exception as error:  # whatever it was, the backlog is safe
                 detail = self.endpoint.without_secrets(f"{type(error).__name__}: {error}")
                 reply = Reply(Verdict.REFUSED, detail)
@@ -133,6 +135,11 @@ class Sender:
                 if not self._closed:
                     self._settle(request, reply)
                 self._changed.notify_all()
+            if transport and reply.verdict in (Verdict.UNREACHABLE, Verdict.REFUSED):
+                # A new one takes up renewed certificates. And a gRPC channel would wait up to two
+                # minutes to reconnect, on top of our own pauses.
+                transport.close()
+                transport = None
         if transport:
             transport.close()
 

@@ -74,7 +74,8 @@ class Connection(Environment):
     @field_validator("headers")
     @classmethod
     def _can_be_sent(cls, text: str) -> str:
-        for position, (name, value) in enumerate(parse_pairs(text).items(), 1):
+        for position, (name, padded) in enumerate(parse_pairs(text).items(), 1):
+            value = padded.strip()
             if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
                 raise ValueError(f"item {position} has a character that no header can hold")
         return text

@@ -26,11 +26,29 @@ class Verdict(enum.Enum):
     REFUSED = enum.auto()  # until the user mends credentials, certificates or the address
 
 
+_HTTP_VERDICTS = {
+    **dict.fromkeys((429, 502, 503, 504), Verdict.BUSY),
+    # Following a redirect would hand the headers to whoever it names.
+    **dict.fromkeys((*range(300, 400), 401, 403, 405, 407, 415, 431), Verdict.REFUSED),
+    404: Verdict.UNSERVED,
+    408: Verdict.UNREACHABLE,
+    413: Verdict.TOO_LARGE,
+}
+
+
 class Reply(NamedTuple):
     verdict: Verdict
     detail: str = ""
     rejected: int = 0  # items, of a request that was accepted in part
     retry_after: float = 0.0
+
+
+def http_failure(status: int, from_web_server: bool) -> Reply:
+    """A web server's 400 is about the connection, and no receiver has seen the data."""
+    if status == 400 and from_web_server:
+        advice = "it may need https://, a valid client certificate or shorter headers"
+        return Reply(Verdict.REFUSED, f"HTTP 400 from a web server: {advice}")
+    return Reply(_HTTP_VERDICTS.get(status, Verdict.REJECTED), f"HTTP {status}")
 
 
 class Transport:

@@ -2,20 +2,26 @@
 
 import base64
 import contextlib
+import datetime
+import json
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 import trustme
+from cryptography.hazmat.primitives import serialization
 from grpc import StatusCode
 
 from otel_gpu.errors import UserError
 from otel_gpu.settings import Settings
+from otel_gpu_otlp import sender
 from otel_gpu_otlp.checks import check
 from tests.otlp.samples import Run, export
 from tests.otlp.servers import Answer, Proxy
 from tests.support.run_folders import read_run_folder
+from tests.support.waiting import until
 
 OTLP = "OTEL_EXPORTER_OTLP_"
 both = pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
@@ -53,6 +59,36 @@ def test_headers_and_compression(serve, monkeypatch, protocol, compression):
     assert headers["metrics"]["user-agent"].startswith("otel-gpu/")
     if protocol != "grpc":
         assert headers["traces"].get("content-encoding", "none") == compression.lower()
+
+
+@both
+def test_a_header_is_stripped_and_cannot_misdescribe_the_body(serve, monkeypatch, protocol):
+    framing = "Content-Length=1,Content-Encoding=gzip,Transfer-Encoding=chunked"
+    monkeypatch.setenv(f"{OTLP}HEADERS", f"key=%20a%0A,{framing}")
+    endpoint = serve(protocol=protocol)
+    assert Run().send().close().arrived_once(endpoint)
+    assert {call.headers["key"] for call in endpoint.calls} == {"a"}
+
+
+def test_headers_that_are_too_long_for_grpc_lose_nothing(serve, monkeypatch):
+    monkeypatch.setenv(f"{OTLP}HEADERS", f"key={'x' * 20_000}")
+    endpoint = serve(protocol="grpc")
+    run = Run().send().close()
+    assert run.losses == {}
+    monkeypatch.delenv(f"{OTLP}HEADERS")
+    assert export(run.folder)
+    assert run.arrived_once(endpoint)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("HEADERS", "a=b,x+key=SECRET"), ("ENDPOINT", "unix:/absent/SECRET")]
+)
+def test_what_grpc_cannot_use_is_named(serve, monkeypatch, name, value):
+    serve(protocol="grpc")
+    monkeypatch.setenv(OTLP + name, value)
+    with pytest.raises(UserError, match=OTLP + name) as raised:
+        Run()
+    assert "SECRET" not in str(raised.value)
 
 
 def test_each_signal_can_go_its_own_way(serve, monkeypatch):
@@ -115,6 +151,74 @@ def test_a_failed_handshake_loses_nothing(serve, pem, capsys, authority, protoco
 
 
 @both
+def test_the_systems_authorities_are_trusted_unless_others_are_named(
+    serve, pem, monkeypatch, authority, protocol
+):
+    endpoint = serve(None, protocol, certificate=authority.issue_cert("127.0.0.1"))
+    authority.cert_pem.write_to_path("system.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", "system.pem")
+    monkeypatch.delenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", raising=False)
+    run = Run().send().close()
+    pem("CERTIFICATE", trustme.CA().cert_pem)
+    assert Run().send().close().outlet.undelivered
+    assert run.arrived_once(endpoint)
+
+
+@both
+@pytest.mark.parametrize("stale", ["CERTIFICATE", "CLIENT_CERTIFICATE"])
+def test_renewed_certificates_are_taken_up(serve, pem, monkeypatch, authority, protocol, stale):
+    monkeypatch.setattr(sender, "_REFUSED_PAUSE", 0.01)
+    certificate = authority.issue_cert("127.0.0.1")
+    endpoint = serve(None, protocol, certificate=certificate, client_authority=authority)
+    past = {"not_before": datetime.datetime(2020, 1, 1), "not_after": datetime.datetime(2021, 1, 1)}
+    expired = authority.issue_cert("client", **past).private_key_and_cert_chain_pem
+    good = {
+        "CERTIFICATE": authority.cert_pem,
+        "CLIENT_CERTIFICATE": authority.issue_cert("client").private_key_and_cert_chain_pem,
+    }
+    bad = {"CERTIFICATE": trustme.CA().cert_pem, "CLIENT_CERTIFICATE": expired}
+    for name, blob in (good | {stale: bad[stale]}).items():
+        pem(name, blob)
+    run = Run().send().flush(1)
+    assert not endpoint.calls
+    pem(stale, good[stale])
+    until(lambda: len(endpoint.accepted) == 3, "the renewed file to be used")
+    assert run.close().arrived_once(endpoint)
+
+
+@both
+def test_a_key_that_becomes_encrypted_asks_for_no_password(serve, pem, capfd, authority, protocol):
+    certificate = authority.issue_cert("127.0.0.1")
+    serve(None, protocol, certificate=certificate, client_authority=authority)
+    own = authority.issue_cert("client")
+    pem("CERTIFICATE", authority.cert_pem)
+    pem("CLIENT_CERTIFICATE", own.cert_chain_pems[0])
+    pem("CLIENT_KEY", own.private_key_pem)
+    run = Run()
+    encrypted = serialization.load_pem_private_key(own.private_key_pem.bytes(), None).private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.PKCS8,
+        serialization.BestAvailableEncryption(b"password"),
+    )
+    Path("CLIENT_KEY").write_bytes(encrypted)
+    assert run.send().close().losses == {}
+    said = capfd.readouterr().err
+    assert "pass phrase" not in said
+    assert f"{OTLP}CLIENT_KEY: not PEM, encrypted" in said
+
+
+@both
+def test_certificates_are_found_after_a_change_of_folder(serve, monkeypatch, authority, protocol):
+    endpoint = serve(None, protocol, certificate=authority.issue_cert("127.0.0.1"))
+    authority.cert_pem.write_to_path("ca.pem")
+    monkeypatch.setenv(f"{OTLP}CERTIFICATE", "ca.pem")
+    run = Run()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert run.send().close().arrived_once(endpoint)
+
+
+@both
 @pytest.mark.parametrize("scheme", ["http", "https"])
 @pytest.mark.parametrize("exempt", ["other.test", "127.0.0.1", "other.test, 127.0.0.0/8"])
 def test_proxies(serve, pem, monkeypatch, authority, protocol, scheme, exempt):
@@ -156,6 +260,25 @@ def test_no_credential_is_shown_or_stored(serve, monkeypatch, capfd, protocol, f
     assert sent == (set() if fault == "proxy down" else {basic("me:SECRET2")})
 
 
+@both
+@pytest.mark.parametrize("escape", [json.dumps, quote])
+def test_a_credential_that_comes_back_escaped_is_hidden(
+    serve, monkeypatch, capsys, protocol, escape
+):
+    def behave(call):
+        said = f"no such key: {escape(call.headers['key'])}".encode()
+        if protocol == "grpc":
+            return Answer(StatusCode.INVALID_ARGUMENT, said)
+        return Answer(400, said, {"Content-Type": "text/plain"})
+
+    monkeypatch.setenv(f"{OTLP}HEADERS", 'key=SECRET1+"SECRET2==')
+    serve(behave, protocol)
+    Run().send().close()
+    said = capsys.readouterr().err
+    assert "no such key" in said
+    assert "SECRET" not in said
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -163,6 +286,8 @@ def test_no_credential_is_shown_or_stored(serve, monkeypatch, capfd, protocol, f
         ("ENDPOINT", "ftp://SECRET@127.0.0.1"),
         ("ENDPOINT", "http://me:SECRET"),
         ("ENDPOINT", "http://[SECRET"),
+        ("ENDPOINT", "http://127.0.0.1:1#SECRET@127.0.0.1"),
+        ("ENDPOINT", "http://127.0.0.1:1?SECRET@127.0.0.1"),
         ("LOGS_ENDPOINT", "http://"),
         ("TRACES_PROTOCOL", "smoke"),
         ("HEADERS", "Bearer SECRET"),

@@ -1,0 +1,80 @@
+"""The certificate files. They are read anew for each transport, since they get renewed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import ssl
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import certifi
+
+from otel_gpu.errors import UserError
+from otel_gpu_otlp.settings import Connection
+
+
+def _no_password() -> str:
+    """OpenSSL would otherwise ask for one on the job's terminal."""
+    return ""
+
+
+def _system_authorities() -> bytes | None:
+    """Left to itself, gRPC trusts only those that it ships with, or that its own variable names."""
+    if os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"):
+        return None
+    authorities = Path(certifi.where()).read_bytes()
+    if system := ssl.get_default_verify_paths().cafile:
+        with contextlib.suppress(OSError):
+            authorities += b"\n" + Path(system).read_bytes()
+    return authorities
+
+
+class TlsFiles(NamedTuple):
+    authorities: Path | None
+    chain: Path | None
+    key: Path | None
+    names: Mapping[str, str]  # the variable of each setting
+
+    @classmethod
+    def of(cls, options: Connection, names: Mapping[str, str]) -> TlsFiles:
+        paths = options.certificate, options.client_certificate, options.client_key
+        # A job that hosts the pipeline may change its folder.
+        authorities, chain, key = (path.absolute() if path else None for path in paths)
+        return cls(authorities, chain, key, names)
+
+    def _load_into(self, context: ssl.SSLContext) -> None:
+        names = self.names
+        name = names["certificate"]
+        try:
+            if self.authorities:
+                context.load_verify_locations(self.authorities)
+            name = f"{names['client_certificate']} or {names['client_key']}"
+            if self.chain:
+                context.load_cert_chain(self.chain, self.key, _no_password)
+            elif self.key:
+                raise UserError(f"{names['client_key']} needs {names['client_certificate']} too")
+        except ssl.SSLError:
+            raise UserError(f"bad {name}: not PEM, encrypted, or not a matching pair") from None
+        except OSError as error:
+            raise UserError(f"bad {name}: {error.strerror}") from None
+
+    def check(self) -> None:
+        self._load_into(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+
+    def context(self) -> ssl.SSLContext:
+        self.check()
+        # Slim images have no store of their own.
+        context = ssl.create_default_context(cafile=self.authorities or certifi.where())
+        if not self.authorities:
+            context.load_default_certs()
+        self._load_into(context)
+        return context
+
+    def contents(self) -> tuple[bytes | None, bytes | None, bytes | None]:
+        """The authorities, the key and the chain, as gRPC takes them."""
+        self.check()
+        authorities = self.authorities.read_bytes() if self.authorities else _system_authorities()
+        chain = self.chain.read_bytes() if self.chain else None
+        return authorities, self.key.read_bytes() if self.key else chain, chain
