@@ -21,9 +21,9 @@ class Jitted:
     __slots__ = ("__dict__", "__weakref__", "_otel_gpu_function", "_otel_gpu_run")
 
     def __init__(self, function: Any, run: Run) -> None:
-        self.__dict__ = function.__dict__
-        self._otel_gpu_function = function
-        self._otel_gpu_run = run
+        object.__setattr__(self, "__dict__", function.__dict__)
+        object.__setattr__(self, "_otel_gpu_function", function)
+        object.__setattr__(self, "_otel_gpu_run", run)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _run(self)(_function(self), args, kwargs)
@@ -39,6 +39,10 @@ class Jitted:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_function(self), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(_function(self), name, value)
+        object.__setattr__(self, "__dict__", _function(self).__dict__)  # it may be a new one
 
     def __dir__(self) -> list[str]:
         return dir(_function(self))
@@ -59,7 +63,7 @@ class Jitted:
         return self._around(copy.deepcopy(_function(self), memo))
 
     def _around(self, function: Any) -> Jitted:
-        return self if function is _function(self) else Jitted(function, self._otel_gpu_run)
+        return self if function is _function(self) else Jitted(function, _run(self))
 
 
 # Reading the slots directly keeps `__getattribute__` off the path of a call.

@@ -17,6 +17,7 @@ import jax
 
 from otel_gpu import api
 from otel_gpu.job.patches import Patches
+from otel_gpu_jax.arrays import Array, is_array
 from otel_gpu_jax.gate import Gate, replace_function
 
 # Makes the context manager that records an annotation, from its name and keywords.
@@ -28,8 +29,10 @@ def _range(name: str, details: dict[str, Any]) -> Any:
 
 
 def _step(name: str, details: dict[str, Any]) -> Any:
-    number = details.get("step_num")
+    number: Any = details.get("step_num")
     # Reading a number that is on a device would make the host wait for it.
+    if is_array(number) and type(number) is not Array:
+        number = number[()]
     return api.step(int(number) if isinstance(number, numbers.Integral) else None)
 
 
@@ -43,8 +46,9 @@ def _subclass(gate: Gate, make_block: Block, original: Any) -> type:
         if threading.get_ident() == thread:  # no other thread can end a step
             block.__exit__(None, None, None)
 
-    def initialise(self: Any, name: str, **details: Any) -> None:
-        original.__init__(self, name, **details)
+    def initialise(self: Any, /, *args: Any, **details: Any) -> None:
+        original.__init__(self, *args, **details)
+        name = args[0] if args else details.get("name", "")  # beside a name, it is a mere detail
         self._otel_gpu_block = make_block(name, details) if gate.open else None
 
     def enter(self: Any) -> Any:

@@ -171,6 +171,24 @@ def interface():
 
 
 @part
+def keywords():
+    with jax.profiler.TraceAnnotation("layer", name="dense", self=1):
+        return double(X)
+
+
+@part
+def renamed():
+    facts = []
+    for transform in (jit, jax.pmap):
+        function = functools.wraps(raised)(transform(lambda x: x))
+        function.__doc__, function.__module__, function.gone = "Mine.", "mine", 1
+        del function.gone
+        facts += [function.__name__, function.__doc__, function.__module__]
+        facts += [hasattr(function, "gone"), "__name__" in vars(function)]
+    return facts
+
+
+@part
 def memory():
     gc.disable()
     argument = jnp.asarray(X) + 1
