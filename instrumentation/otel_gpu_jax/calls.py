@@ -84,13 +84,17 @@ class _Site:
             return result
         except BaseException as raised:
             error = raised
+            if self.placement is not None:  # no result bears out the guess
+                scope.note(_attributes(shape, "") or "{}")
             raise
         finally:
             state.call = outer
-            if state.scope is not None and outer is None:
-                calls.compiles.call_ended(error)
-            track.close(scope, error)
-            del error  # its traceback holds this frame, and with it the arguments' memory
+            try:
+                if state.scope is not None and outer is None:
+                    calls.compiles.call_ended(error)
+            finally:
+                track.close(scope, error)
+                del error  # its traceback holds this frame, and with it the arguments' memory
 
     def _open(self, track: Track, shape: tuple[int, ...]) -> Scope:
         compiles, placement = self.calls.compiles, self.placement

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable
 from typing import Any, Final
@@ -20,15 +21,15 @@ from otel_gpu_jax.gate import Gate, replace_function
 
 _MAX_LEAVES: Final = 4096
 
-# Gives a span's attributes as JSON, from the call's first argument.
-Describe = Callable[[Any], str]
+# From a call's first argument, gives what says of its result what was copied, as JSON or "".
+Describe = Callable[[Any], Callable[[Any], str] | None]
 
 
 def _arrays(tree: Any) -> list[Any] | None:
     """The arrays in plain containers, or `None` if something else may hide more."""
-    found, pending = [], [tree]
+    found, pending, seen = [], [tree], 0
     while pending:
-        item = pending.pop()
+        item, seen = pending.pop(), seen + 1
         if is_array(item):
             found.append(item)
         elif isinstance(item, tuple | list):
@@ -37,7 +38,7 @@ def _arrays(tree: Any) -> list[Any] | None:
             pending += item.values()
         elif item is not None:
             return None
-        if len(found) + len(pending) > _MAX_LEAVES:
+        if seen + len(pending) > _MAX_LEAVES:
             return None
     return found
 
@@ -46,22 +47,29 @@ def _copy(direction: str, size: int) -> str:
     return f'{{"{attributes.DIRECTION}": "{direction}", "{attributes.COPY_BYTES}": {size}}}'
 
 
-def _upload(tree: Any) -> str:
+def _uploaded(result: Any) -> str:
+    """Each of this process's devices gets a copy of its shard, in the type that JAX chose."""
+    arrays, size = _arrays(result), 0
+    if arrays is None:
+        return ""
+    for array in arrays:
+        shard, copies = array.sharding.shard_shape(array.shape), array.sharding.addressable_devices
+        size += math.prod(shard) * array.dtype.itemsize * len(copies)
+    return _copy("host_to_device", size)
+
+
+def _upload(tree: Any) -> Callable[[Any], str] | None:
     """Putting an array that is on a device already may move all of it, some or none."""
     arrays = _arrays(tree)
-    if not arrays or any(type(array) is Array for array in arrays):
-        return ""
-    # Unless 64 bits are enabled, JAX narrows them on the host.
-    sizes = (array.size * jax.dtypes.canonicalize_dtype(array.dtype).itemsize for array in arrays)
-    return _copy("host_to_device", sum(sizes))
+    return None if not arrays or any(type(array) is Array for array in arrays) else _uploaded
 
 
-def _download(tree: Any) -> str:
+def _download(tree: Any) -> Callable[[Any], str] | None:
     arrays = _arrays(tree)
     if not arrays:
-        return ""
-    fetched = [a for a in arrays if type(a) is Array and not internals.is_on_host(a)]
-    return _copy("device_to_host", sum(array.nbytes for array in fetched))
+        return None
+    sizes = {id(a): a.nbytes for a in arrays if type(a) is Array and not internals.is_on_host(a)}
+    return lambda _: _copy("device_to_host", sum(sizes.values()))
 
 
 class _Inside(threading.local):
@@ -85,15 +93,19 @@ class Transfers:
             track = None if inside.transfer else gate.track()
             if track is None:
                 return original(*args, **kwargs)
-            text = ""
+            copied = None
             with Tolerating(Exception):  # a deleted array, say: JAX is about to say so itself
                 self._compiles.note_thread(track)
-                text = describe(args[0]) if describe and args else ""
-            scope = track.open(SpanType.RANGE, name, 0, text, current=False)
+                copied = describe(args[0]) if describe and args else None
+            scope = track.open(SpanType.RANGE, name, current=False)
             try:
                 with scope:
                     inside.transfer = True
-                    return original(*args, **kwargs)
+                    result = original(*args, **kwargs)
+                    with Tolerating(Exception):
+                        if copied is not None and (text := copied(result)):
+                            scope.note(text)
+                    return result
             finally:
                 inside.transfer = False
                 if waits and scope.written:

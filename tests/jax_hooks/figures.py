@@ -99,4 +99,31 @@ def reasons():
     narrowed(np.arange(3, dtype=np.int32), x=X[:1])
 
 
+@part
+def copies():
+    for axes in ((), ("a",), (("a", "b"),)):
+        placed = jax.device_put(X, over(DEVICES.reshape(2, 2), *axes))
+    jax.device_get({"embedding": placed, "tied": placed})
+
+
+@part
+def failed():
+    shift = jax.jit(lambda x: x + 1)
+    placed = jax.device_put(X, over(DEVICES.reshape(4, 1), "a"))
+    shift(placed).block_until_ready()
+    placed.delete()
+    with contextlib.suppress(ValueError):
+        jax.device_put(X[:3], placed.sharding)
+    with contextlib.suppress(RuntimeError):
+        jax.device_get(placed)
+    gone = jax.device_put(X)
+    gone.delete()
+    with contextlib.suppress(RuntimeError):
+        shift(gone)
+
+
+for number in (np.asarray(1000), np.asarray(2000)):  # as a checkpoint gives it back
+    with jax.profiler.StepTraceAnnotation("train", step_num=number):
+        pass
+
 print(json.dumps(COMPILED))

@@ -63,3 +63,19 @@ def test_a_reason_names_what_jax_saw_change(telemetry):
         "x changed from float32[4,3] to float32[1,3]",
         "x is now passed by name",
     ]
+
+
+def test_bytes_count_each_replica_put_and_each_array_fetched_once(telemetry):
+    copies = within(telemetry, "copies", "range")
+    assert [span["gpu.memcpy.bytes"] for span in copies] == [4 * 48, 2 * 48, 48, 48]
+
+
+def test_what_fails_claims_no_bytes_and_no_replicas(telemetry):
+    failed = [span for span in within(telemetry, "failed", "range", "call") if span.error]
+    assert names(failed) == ["device_put", "device_get", "<lambda>"]
+    keys = {key for span in failed for key in span.attributes}
+    assert not {key for key in keys if key.startswith(("gpu.memcpy", "gpu.replica"))}
+
+
+def test_a_step_number_may_be_a_numpy_array(telemetry):
+    assert [step["dl.iteration"] for step in telemetry.of_type("step")] == [1000, 2000]
