@@ -28,6 +28,8 @@ from otel_gpu.table import Column, Mask, Strings, Table
 
 BAD_TIMESTAMP: Final = "bad_timestamp"
 BAD_RECORD: Final = "bad_record"
+# The profiler itself says that it dropped them.
+VENDOR_BUFFER_FULL: Final = "vendor_buffer_full"
 # Nothing in a recording lasts this long, or lies this far from the rest of it.
 MAX_REACH_NS: Final = 30 * 86_400 * 10**9
 
@@ -129,10 +131,10 @@ class Builder:
         self.marks, marks = [mark for mark in self.marks if low <= mark.time <= high], self.marks
         self.dropped[BAD_TIMESTAMP] += len(marks) - len(self.marks)
 
-    def finish(self, process: Process, captured: bool | None = None) -> Batch:
+    def finish(self, process: Process, cut_off: bool = False) -> Batch:
         """The batch, with times made small and `clock_offset` raised to match.
 
-        `captured` says whether device work was being recorded: by default, whether there is any.
+        A file that is `cut_off` may lack any scope's launches, so none of them gets totals.
         """
         self.drop_bad_times()
         batch = Batch(
@@ -159,7 +161,7 @@ class Builder:
             name._replace(time=min(max(name.time, origin), last) - origin) for name in self.names
         ]
         batch.process = dataclasses.replace(process, clock_offset=process.clock_offset + origin)
-        if len(batch.activities) if captured is None else captured:
+        if len(batch.activities) and not cut_off:
             end = last - origin + 1
             states = (CaptureState.ON, 0), (CaptureState.FLUSHED, end), (CaptureState.OFF, end)
             batch.captures = [Capture(state, time, "file") for state, time in states]

@@ -15,6 +15,7 @@ from otel_gpu.batch import Batch
 from otel_gpu.errors import UserError, report_fault, say, warn_once
 from otel_gpu.kernels.demangle import defuse
 from otel_gpu.readers import jobs, registry
+from otel_gpu.readers.builder import VENDOR_BUFFER_FULL, extent
 from otel_gpu.readers.inputs import InputFile, Inputs
 from otel_gpu.readers.source import Source
 
@@ -25,6 +26,7 @@ Progress = Callable[[str, int, int], None]
 _MEANT: Final = re.compile(r"\.(json|gz|sqlite3?|db|pb|csv|trace)$", re.IGNORECASE)
 # JAX leaves these second copies of a profile beside the XPlane file.
 _XPLANE_COPY: Final = re.compile(r"(\.|^perfetto_)trace\.json\.gz$")
+_EMPTY: Final = "holds no records of device work, calls or ranges"
 _LATEST_NS: Final = 2**63 - 1
 # Anything earlier counts from a machine's boot.
 _EARLIEST_DATE_NS: Final = 365 * 86_400 * 10**9
@@ -83,6 +85,25 @@ def _pass_over(inputs: Inputs, file: InputFile, error: UserError) -> None:
         say(f"{error}; skipped")
 
 
+def _processes(
+    inputs: Inputs, file: InputFile, reader: registry.Reader, source: Source
+) -> Iterator[Batch]:
+    """Those that recorded something. In a folder, a file with none may be a launcher's."""
+    empty = True
+    for batch in reader.read(source):
+        if lost := sum(n for reason, n in batch.dropped.items() if reason != VENDOR_BUFFER_FULL):
+            source.warn(f"left out {lost:,} record(s) with bad times or damaged content")
+        if safe := defuse(batch.strings):
+            batch.strings = [safe.get(text, text) for text in batch.strings]
+        if batch.dropped or extent(batch):
+            empty = False
+            yield batch
+    if empty and file.named:
+        inputs.fail(f"{file.path}: {_EMPTY}")
+    elif empty:
+        source.warn(f"{_EMPTY}; skipped")
+
+
 def _read(inputs: Inputs, progress: Progress) -> Iterator[tuple[InputFile, Batch]]:
     total, done = sum(map(_size, inputs.files)), 0
 
@@ -93,18 +114,15 @@ def _read(inputs: Inputs, progress: Progress) -> Iterator[tuple[InputFile, Batch
 
     covered: set[str] = set()
     unknown: list[tuple[InputFile, UserError]] = []
-    for file in inputs.files:
+    # Of a rocprofv3 run in two formats the first is read, and its tables say less than its JSON.
+    for file in sorted(inputs.files, key=lambda file: ".csv" in file.path.suffixes):
         if os.path.realpath(file.path) in covered:
             continue
         try:
             source = Source(file.path, advance)
             reader = registry.find_reader(source)
             members = registry.members(reader, source)
-            for batch in reader.read(source):
-                if lost := sum(batch.dropped.values()):
-                    source.warn(f"left out {lost:,} record(s) with bad times or damaged content")
-                if safe := defuse(batch.strings):
-                    batch.strings = [safe.get(text, text) for text in batch.strings]
+            for batch in _processes(inputs, file, reader, source):
                 yield file, batch
             covered.update(map(os.path.realpath, members))
             source.advance_to(source.size)

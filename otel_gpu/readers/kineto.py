@@ -110,7 +110,8 @@ def read(source: Source) -> Iterator[Batch]:
             rank=rank if rank >= 0 else None,
             world_size=world_size if world_size > 0 else None,
             clock_offset=whole(header.get("baseTimeNanoseconds"), 0),
-        )
+        ),
+        cut_off=scanner.cut_off,
     )
     if scanner.cut_off and "baseTimeNanoseconds" not in header:
         _restore_base(batch, source)

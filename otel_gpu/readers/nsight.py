@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, Final, TypeVar
@@ -16,6 +17,7 @@ from otel_gpu.kinds import OPEN, UNKNOWN, Direction, Flag, NameKind, SpanType
 from otel_gpu.readers.builder import Builder
 from otel_gpu.readers.kineto_terms import whole
 from otel_gpu.readers.nsight_export import Export, open_export
+from otel_gpu.readers.registry import NotAProfile
 from otel_gpu.readers.source import Source
 from otel_gpu.table import Ints, Table
 
@@ -67,6 +69,9 @@ def recognises(source: Source) -> bool:
 def read(source: Source) -> Iterator[Batch]:
     builders: _Builders = defaultdict(Builder)
     with open_export(source) as export:
+        if any(table.startswith("rocpd_") for table in export.tables):  # rocprofv3's own SQLite
+            command = f"rocpd convert -i {shlex.quote(str(source.path))} --output-format csv"
+            raise NotAProfile(f"{source.path}: convert it first: {command}")
         for table, (kind, columns) in _TABLES.items():
             for builder, block in _by_process(export, builders, _CUPTI + table, _WORK | columns):
                 _add_work(export, builder, kind, block)
@@ -97,7 +102,7 @@ def read(source: Source) -> Iterator[Batch]:
         _drop_repeated_launches(builder)
         name = names.get(key << _ID_BITS, "").rpartition("/")[2] or source.name
         process = Process(f"{source.key}-{key:x}", name, key & _ID or None, clock_offset=epoch)
-        yield builder.finish(process)
+        yield builder.finish(process, cut_off=export.damaged)
 
 
 def _so_far(builder: Builder, kind: type[_Table]) -> _Table:

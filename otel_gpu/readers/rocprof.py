@@ -21,6 +21,17 @@ _TABLES: Final = (
     "hsa_api_trace",
     "rccl_api_trace",
 )
+# A run's other files, which add up its records or hold kinds that are not read.
+_UNREAD: Final = (
+    *(
+        f"{kind}_stats"
+        for kind in ("domain", "kernel", "memory_copy", "memory_allocation", "scratch_memory")
+    ),
+    *(f"{api}_api_stats" for api in ("hip", "hsa", "marker", "rccl")),
+    "memory_allocation_trace",
+    "scratch_memory_trace",
+    "counter_collection",
+)
 _NAME: Final = re.compile(rf"(?P<run>.*?)(?:{'|'.join(_TABLES)}|results)(?P<rest>\..*|)", re.DOTALL)
 
 
@@ -35,10 +46,6 @@ def _beside(source: Source, names: list[str]) -> list[Path]:
     return [path for path in paths if path != source.path and path.is_file()]
 
 
-def _tables(source: Source, extension: str) -> list[Path]:
-    return _beside(source, [table + extension for table in _TABLES])
-
-
 def _extension(source: Source) -> str:
     found = _NAME.fullmatch(source.path.name)
     return found["rest"] if found else ""
@@ -46,11 +53,9 @@ def _extension(source: Source) -> str:
 
 def members(source: Source) -> list[Path]:
     """A run that was written in both formats must still count once."""
-    if rocprof_json.recognises(source):
-        return _tables(source, ".csv")
-    tables = _tables(source, _extension(source))
-    whole_run = any("kernel_trace" in path.name for path in (source.path, *tables))
-    return tables + (_beside(source, ["results.json", "results.json.gz"]) if whole_run else [])
+    extensions = (".csv", ".csv.gz") if rocprof_json.recognises(source) else (_extension(source),)
+    names = [table + extension for table in (*_TABLES, *_UNREAD) for extension in extensions]
+    return _beside(source, [*names, "results.db"])
 
 
 def read(source: Source) -> Iterator[Batch]:
@@ -59,7 +64,7 @@ def read(source: Source) -> Iterator[Batch]:
         rocprof_json.read(source, run)
     else:
         rocprof_csv.read(source, run)
-        for path in _tables(source, _extension(source)):
+        for path in _beside(source, [table + _extension(source) for table in _TABLES]):
             if rocprof_csv.recognises(sibling := source.sibling(path)):
                 rocprof_csv.read(sibling, run)
             else:

@@ -123,5 +123,6 @@ def read(source: Source, run: Run) -> None:
             add(run, row, Timing(start, end, _first(row, "correlationid")))
     clock.check(source)
     if bad:
+        run.lost_calls |= add is _call
         run.builder.dropped[BAD_RECORD] += len(bad)
         source.warn(f"left out {len(bad)} cut-off or unreadable rows, the first on line {bad[0]}")

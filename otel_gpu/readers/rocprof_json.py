@@ -114,6 +114,7 @@ def read(source: Source, run: Run) -> None:
             message = messages.get(timing.correlation, operation)
             run.call(timing, domain, message, _count(record, "thread_id"))
     if file.cut_off:
+        run.lost_calls = True
         source.warn("the file is cut off; using the records that it holds")
 
 

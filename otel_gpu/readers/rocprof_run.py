@@ -33,6 +33,7 @@ class Run:
         self.host: str | None = None
         self.gpus: dict[int, Device] = {}  # by agent, in the order in which HIP counts them
         self.agents_are_devices = False  # as `--agent-index type-relative` has it
+        self.lost_calls = False
 
     def kernel(
         self,
@@ -130,4 +131,5 @@ class Run:
             if agent in indexes
         }
         # The clock counts from the machine's start, so there is no epoch to give.
-        return self.builder.finish(Process(key, name, next(iter(self.pids), None), self.host))
+        process = Process(key, name, next(iter(self.pids), None), self.host)
+        return self.builder.finish(process, cut_off=self.lost_calls)

@@ -125,6 +125,16 @@ def test_what_is_no_trace_gets_one_line(tmp_path, name, message):
     assert not (tmp_path / "otel-gpu-runs").exists()
 
 
+def test_a_step_whose_kernels_were_cut_off_is_not_said_to_have_none(tmp_path):
+    trace = traces.training()
+    trace["traceEvents"].sort(key=lambda event: "correlation" in event.get("args", {}))
+    text = json.dumps(trace)
+    cut = write(tmp_path / "a.json", text[: text.index('"stream": 7') + 1000])
+    telemetry = otel_gpu(["export", cut], tmp_path).telemetry
+    assert telemetry.of_type("kernel", "memcpy")
+    assert "gpu.kernel.count" not in telemetry.of_type("step")[-1].attributes
+
+
 def test_losses_are_said_and_counted(tmp_path):
     trace = traces.training()
     trace["traceEvents"].append(traces.span("kernel", "wild", AT, -5, 0, 7))

@@ -115,3 +115,14 @@ def test_a_report_gets_the_command_that_converts_it(tmp_path):
     outcome = otel_gpu(["export", "run.nsys-rep"], tmp_path, status=None)
     assert outcome.status != 0
     assert "nsys export --type sqlite run.nsys-rep" in outcome.stderr
+
+
+def test_a_range_whose_launches_were_cut_off_is_not_said_to_have_no_kernels(tmp_path):
+    tables = nsight_tables()
+    columns, (launch, _, other, *rest) = tables.pop("CUPTI_ACTIVITY_KIND_RUNTIME")
+    tables["CUPTI_ACTIVITY_KIND_RUNTIME"] = columns, [*rest, *[other] * 1000, launch]
+    path = write_nsight(tmp_path / "a", tables)
+    path.write_bytes(path.read_bytes()[:-10_000])
+    telemetry = otel_gpu(["export", path], tmp_path).telemetry
+    assert len(telemetry.of_type("kernel")) == 2
+    assert "gpu.kernel.count" not in telemetry.named("aten::mm")[0].attributes

@@ -8,7 +8,14 @@ import pytest
 
 from otel_gpu.errors import UserError
 from tests.readers.tool_reading import batches, content
-from tests.readers.tool_samples import GEMM, PRIVATE, rocprof_document, write_rocprof_tables
+from tests.readers.tool_samples import (
+    GEMM,
+    PRIVATE,
+    rocprof_document,
+    rocprof_tables,
+    write_nsight,
+    write_rocprof_tables,
+)
 from tests.support.commands import otel_gpu
 
 TIMESTAMP = re.compile(r"\d{15}")
@@ -167,3 +174,55 @@ def test_json_of_several_processes_is_refused(tmp_path):
     document["rocprofiler-sdk-tool"] *= 2
     with pytest.raises(UserError, match="several processes"):
         batches(write_json(tmp_path, json.dumps(document)))
+
+
+def test_a_run_with_no_kernels_counts_once_in_both_formats(tmp_path):
+    (out := tmp_path / "out").mkdir()
+    write_rocprof_tables(out).unlink()
+    document = rocprof_document()
+    document["rocprofiler-sdk-tool"][0]["buffer_records"]["kernel_dispatch"] = []
+    write_json(out, json.dumps(document))
+    telemetry = otel_gpu(["export", "out"], tmp_path).telemetry
+    assert (len(telemetry.of_type("memcpy")), len(telemetry.of_type("range"))) == (1, 1)
+
+
+def test_of_both_formats_the_one_that_has_the_sizes_of_copies_is_read(tmp_path):
+    (out := tmp_path / "out").mkdir()
+    write_rocprof_tables(out)
+    document = rocprof_document()
+    document["rocprofiler-sdk-tool"][0]["buffer_records"]["memory_copy"][0]["bytes"] = 4096
+    write_json(out, json.dumps(document))
+    assert otel_gpu(["export", "out"], tmp_path).telemetry.total("gpu.memcpy.io") == 4096
+
+
+def write_rocpd(folder):
+    tables = {"rocpd_metadata_0000": ("tag value", [("schema_version", "3")])}
+    return write_nsight(folder / "50_results.db", tables)
+
+
+@pytest.mark.parametrize("write", [write_json, write_rocprof_tables])
+def test_the_other_files_that_rocprofv3_writes_are_no_errors(tmp_path, write):
+    (out := tmp_path / "out").mkdir()
+    write(out)
+    write_rocpd(out)
+    for table in ("domain_stats", "kernel_stats", "hip_api_stats"):
+        (out / f"50_{table}.csv").write_text('"Name","Calls","TotalDurationNs"\n"gemm",1,707\n')
+    (out / "50_scratch_memory_trace.csv").write_text('"Kind","Operation","Agent_Id"\n')
+    (out / "49_agent_info.csv").write_text(rocprof_tables()["agent_info"])
+    outcome = otel_gpu(["export", "out"], tmp_path)
+    assert len(outcome.telemetry.of_type("kernel")) == 2
+    assert len({point.resource["service.instance.id"] for point in outcome.telemetry.points}) == 1
+    assert "49_agent_info.csv: holds no records" in outcome.stderr
+
+
+def test_its_database_gets_the_command_that_converts_it(tmp_path):
+    outcome = otel_gpu(["export", write_rocpd(tmp_path).name], tmp_path, status=1)
+    assert "rocpd convert -i 50_results.db --output-format csv" in outcome.stderr
+
+
+def test_a_range_whose_launches_were_cut_off_has_no_totals(tmp_path):
+    path = write_rocprof_tables(tmp_path)
+    calls = tmp_path / "50_hip_api_trace.csv"
+    calls.write_text(calls.read_text()[:-40])
+    (forward,) = otel_gpu(["export", path], tmp_path).telemetry.of_type("range")
+    assert "gpu.busy_ns" not in forward.attributes
