@@ -26,7 +26,8 @@ _DIRECTIONS: Final = (
     (re.compile("P2P|PtoP|Peer"), Direction.PEER_TO_PEER),
 )
 _API_CALL: Final = re.compile(r"(?:hip|cu|cuda)[A-Z]\w*")
-_CALL: Final = "PjitFunction("
+_CALLS: Final = ("PjitFunction(", "JaxPmapFunction(")
+_OPERATION_END: Final = "end: "
 _MODULE: Final = ":XLA GPU module"
 # A thread pool's own flows lead to whoever finished last, not to whom the work is for.
 _POOL_FLOW: Final = 15
@@ -164,7 +165,6 @@ def _read_device(profile: Profile, plane: Any, device: int) -> None:
     described = {
         "vendor": {"Nvidia": "NVIDIA"}.get(vendor := str(stats.get("device_vendor", "")), vendor),
         "model": str(stats.get("gpu_device_name", "")),
-        "capacity": number(stats.get("memory_size")),
     }
     profile.devices[device] = {key: value for key, value in described.items() if value}
     known: dict[str, dict[str, Any]] = {}
@@ -172,6 +172,30 @@ def _read_device(profile: Profile, plane: Any, device: int) -> None:
         if stream := _STREAM.match(line.name):
             found = (_work(event, device, int(stream[1]), known) for event in _events(line, 0))
             profile.work += (work for work in found if work.type)
+
+
+def _add_allocation(profile: Profile, event: Event, device: int) -> None:
+    keys = "bytes_allocated", "peak_bytes_in_use", "bytes_available", "bytes_reserved"
+    allocated, peak, available, set_aside = (number(event.stats.get(key)) for key in keys)
+    profile.allocations.append(Allocation(event.start, device, allocated, peak))
+    # The allocator's limit, which by default is well below the device's memory.
+    if allocated is not None and available is not None:
+        limit = number(allocated + available + (set_aside or 0))
+        if limit is not None and limit > 0:
+            profile.devices.setdefault(device, {})["capacity"] = limit
+
+
+def _finish_operators(profile: Profile) -> None:
+    """An operation that hands its work to a pool returns early. Another event marks its end."""
+    ends = {
+        (event.stats.get("_ct"), event.stats["_c"]): event.start
+        for event in profile.consumers
+        if event.name.startswith(_OPERATION_END)
+    }
+    for at, operator in enumerate(profile.operators):
+        end = ends.get((operator.stats.get("_pt"), operator.stats.get("_p")))
+        if end is not None and end > operator.end:
+            profile.operators[at] = operator._replace(end=end)
 
 
 def _sort_host_event(profile: Profile, event: Event, queued: set[int]) -> None:
@@ -190,15 +214,14 @@ def _sort_host_event(profile: Profile, event: Event, queued: set[int]) -> None:
             profile.launches.append(Launch(event, kind, correlation))
     elif "allocator_name" in stats:
         if device := _ALLOCATOR.match(str(stats["allocator_name"])):
-            figures = number(stats.get("bytes_allocated")), number(stats.get("peak_bytes_in_use"))
-            profile.allocations.append(Allocation(event.start, int(device[1]), *figures))
+            _add_allocation(profile, event, int(device[1]))
     elif name == MARKER:
         profile.markers.append(event)
     elif "step_num" in stats and "_r" in stats:
         profile.steps.append(event)
-    elif name.startswith(_CALL):
+    elif name.startswith(_CALLS):
         last = profile.calls[-1] if profile.calls else None
-        call = event._replace(name=name[len(_CALL) : -1])
+        call = event._replace(name=name.partition("(")[2][:-1])
         # JAX records each call twice, one inside the other.
         if last is None or last.line != call.line or last.name != call.name or last.end < call.end:
             profile.calls.append(call)
@@ -231,4 +254,5 @@ def read_planes(planes: Iterable[Any]) -> Profile:
             profile.lines.append(re.sub(r"/-?\d+$", "", line.name))
             for event in events:
                 _sort_host_event(profile, event, queued)
+    _finish_operators(profile)
     return profile

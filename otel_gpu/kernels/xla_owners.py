@@ -9,9 +9,10 @@ import bisect
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from otel_gpu.kernels.xla_events import Event, Profile, number
+from otel_gpu.kinds import LaunchKind
 
 # Flows are a few links long; a damaged file may hold a loop.
 _MAX_LINKS: Final = 16
@@ -104,17 +105,42 @@ class Owners:
         if run is not None:
             yield run
 
+    def missed_runs(self) -> list[Event]:
+        """Runs on a GPU with no launch in the profile, of programs whose other runs have some."""
+        # By thread, and by program for the launches that ROCm files under threads of its own.
+        starts: defaultdict[int | str, list[int]] = defaultdict(list)
+        for launch, kind, _ in sorted(self._profile.launches, key=lambda found: found.event.start):
+            if kind != LaunchKind.WAIT:
+                starts[launch.line].append(launch.start)
+                starts[str(launch.stats.get("hlo_module"))].append(launch.start)
+
+        def launched(run: Event) -> bool:
+            return any(
+                bisect.bisect_left(times, run.start) < bisect.bisect_right(times, run.end)
+                for times in (starts[run.line], starts[run.name])
+            )
+
+        missed: list[Event] = []
+        for runs in self._modules.values():
+            if len(silent := [run for run in runs if not launched(run)]) < len(runs):
+                missed += silent
+        return missed
+
     def runs(self, drained: bool) -> Iterator[tuple[Event | None, list[Event]]]:
         """The operations of each run of a program on the CPU, with its call where that is known.
 
         `drained` says that no run was under way as the profile ended. Then a function's calls
         pair off with its last runs, whose ids rise. Runs before those were called too early.
         """
-        runs: defaultdict[tuple[str, Any], list[Event]] = defaultdict(list)
+        runs: defaultdict[tuple[str, int], list[Event]] = defaultdict(list)
         for operator in self._profile.operators:
-            if "hlo_op" in operator.stats:
-                module = str(operator.stats.get("hlo_module", ""))
-                runs[module, number(operator.stats.get("run_id")) or 0].append(operator)
+            if "hlo_op" not in operator.stats:
+                continue
+            if (run := number(operator.stats.get("run_id"))) is None:
+                # Old releases don't say where one run ends and the next begins.
+                yield self.call_at(operator.line, operator.start), [operator]
+            else:
+                runs[str(operator.stats.get("hlo_module", "")), run].append(operator)
         calls: defaultdict[str, list[Event]] = defaultdict(list)
         for call in self._profile.calls:
             calls[_letters(f"jit_{call.name}")].append(call)

@@ -10,14 +10,18 @@ from typing import Final
 from otel_gpu.batch import Activities, Batch, Device, Launches, Memory, Name, Process, Scopes
 from otel_gpu.conventions import xla
 from otel_gpu.kernels.xla_events import Event, Profile, number, read_planes
-from otel_gpu.kernels.xla_owners import Nesting, Owners
-from otel_gpu.kinds import Flag, NameKind, SpanType
+from otel_gpu.kernels.xla_owners import Owners
+from otel_gpu.kinds import Flag, LaunchKind, NameKind, SpanType
 from otel_gpu.readers import xspace
-from otel_gpu.readers.builder import Builder
+from otel_gpu.readers.builder import VENDOR_BUFFER_FULL, Builder
 from otel_gpu.readers.kineto_terms import whole
 from otel_gpu.readers.source import Source
+from otel_gpu.readers.xplane_annotations import find_annotations
 
 _PLANE_NAME: Final = re.compile(rb"/host:|/device:|Task Environment")
+_DROPPED: Final = re.compile(r"\b(\d{1,15}) events dropped because", re.ASCII)
+_MAX_COMPLAINTS: Final = 5
+_MAX_COMPLAINT_LENGTH: Final = 500
 
 
 def recognises(source: Source) -> bool:
@@ -31,25 +35,35 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Iterator[Batch]:
     hosts: list[str] = []
-    profile = read_planes(_planes(source, hosts))
+    complaints: list[str] = []
+    profile = read_planes(_planes(source, hosts, complaints))
     for name in profile.unread_devices:
         source.warn(f"only GPUs are read, so {name} is left out")
-    builder = Builder()
+    for complaint in complaints[:_MAX_COMPLAINTS]:
+        source.warn(f"the profiler said: {complaint[:_MAX_COMPLAINT_LENGTH]}")
+    builder, owners = Builder(), Owners(profile)
+    builder.dropped[VENDOR_BUFFER_FULL] += sum(map(int, _DROPPED.findall("\n".join(complaints))))
     _add_work(builder, profile)
-    _add_scopes(builder, profile)
+    _add_scopes(builder, profile, owners)
+    if missed := owners.missed_runs():
+        share = f"{len(missed):,} of {len(profile.modules):,}"
+        source.warn(f"the profiler missed the kernels of {share} runs of compiled programs")
+        _add_missed(builder, missed, owners)
     builder.devices = {index: Device(**fields) for index, fields in profile.devices.items()}
     builder.names = [Name(NameKind.THREAD, at + 1, 0, n) for at, n in enumerate(profile.lines) if n]
     host, epoch = next(iter(hosts), None), max(whole(profile.epoch), 0)
     yield builder.finish(Process(source.key, source.name, profile.pid, host, clock_offset=epoch))
 
 
-def _planes(source: Source, hosts: list[str]) -> Iterator[xspace.Plane]:
+def _planes(source: Source, hosts: list[str], complaints: list[str]) -> Iterator[xspace.Plane]:
     complete = damaged = 0
     for field in xspace.fields(source.read()):
         if not field.complete:
             damaged += 1
         elif field.number == xspace.HOST_NAMES:
             hosts.append(xspace.text(field.data))
+        elif field.number in (xspace.ERRORS, xspace.WARNINGS):
+            complaints.append(xspace.text(field.data))
         elif field.number == xspace.PLANES:
             try:
                 plane = xspace.Plane(field.data)
@@ -100,20 +114,15 @@ def _row(builder: Builder, event: Event, name: str | None = None) -> dict[str, i
     return {"name": text, "thread": event.line + 1, "start": event.start, "end": event.end}
 
 
-def _annotations(profile: Profile) -> Iterator[Event]:
-    """The user's look like XLA's own events, but only they lie around calls, and in none."""
-    calls, lines = Nesting(profile.calls), {call.line for call in profile.calls}
-    around = Nesting(event for event in profile.others if event.line in lines)
-    found: dict[int, Event] = {}
-    for call in profile.calls:
-        event = around.at(call.line, call.start - 1)
-        while event is not None and id(event) not in found:
-            found[id(event)] = event
-            event = around.at(event.line, event.start - 1)
-    return (event for event in found.values() if calls.at(event.line, event.start) is None)
+def _add_missed(builder: Builder, runs: list[Event], owners: Owners) -> None:
+    """A launch whose work never comes marks the spans around it as incomplete."""
+    for count, run in enumerate(runs, 1):
+        call = owners.call_at(run.line, run.start) or run
+        launch = _row(builder, call._replace(end=call.start))
+        builder.add(Launches, kind=LaunchKind.SINGLE, correlation=-count, **launch)
 
 
-def _add_scopes(builder: Builder, profile: Profile) -> None:
+def _add_scopes(builder: Builder, profile: Profile, owners: Owners) -> None:
     def add(kind: int, event: Event, name: str | None = None, **more: int | None) -> int:
         span = builder.new_span()
         builder.add(Scopes, span=span, type=kind, **_row(builder, event, name), **more)
@@ -127,20 +136,21 @@ def _add_scopes(builder: Builder, profile: Profile) -> None:
             flags=Flag.PROCESS_WIDE,
             number=number(step.stats["step_num"]),
         )
-    for annotation in _annotations(profile):
+    for annotation in find_annotations(profile):
         add(SpanType.RANGE, annotation)
     spans = {id(call): add(SpanType.CALL, call) for call in profile.calls}
-    owners = Owners(profile)
     for line, start, end, owner in owners.slices():
         add(SpanType.SLICE, Event(line, start, end, "", {}), parent=spans[id(owner)])
     for call, operators in owners.runs(drained=False):
         module = str(operators[0].stats.get("hlo_module", ""))
-        if call is None:
+        if call is not None:
+            parent = spans[id(call)]
+        elif "run_id" in operators[0].stats:
             start, end = min(op.start for op in operators), max(op.end for op in operators)
             run = Event(operators[0].line, start, end, module or "XLA program", {})
             parent = add(SpanType.RANGE, run, flags=Flag.DETACHED)
         else:
-            parent = spans[id(call)]
+            parent = 0
         for operator in operators:
             source = builder.attributes(xla.source(module, str(operator.stats["hlo_op"])))
             add(SpanType.OPERATOR, operator, parent=parent, attributes=source)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
 PLANES: Final = 1
+ERRORS: Final = 2
+WARNINGS: Final = 3
 HOST_NAMES: Final = 4
 _BYTES_TYPE: Final = 2
 

@@ -54,6 +54,16 @@ def test_the_legacy_jax_recording_matches_its_upstream_figures(exported):
 
 
 @needs_recordings
+def test_the_legacy_jax_recording_owns_up_to_the_kernels_that_it_lacks(exported):
+    """Ten calls ran on eight devices, and it has the kernels of five calls on one of them."""
+    telemetry = exported("xplane/amd_mi300x_jax_conv_legacy.xplane.pb")
+    calls = telemetry.of_type("call")
+    assert [call.attributes.get("gpu.capture.incomplete") for call in calls] == [True] * 10
+    assert not any("gpu.idle_ns" in call.attributes for call in calls)
+    assert {point.value for point in telemetry.latest("gpu.allocator.capacity")} == {153800933376}
+
+
+@needs_recordings
 def test_kernels_from_xlas_threads_land_under_their_own_call(exported):
     telemetry = exported("xplane/amd_mi300x_jax08_conv_8gpu.xplane.pb")
     compiled = [k for k in telemetry.of_type("kernel") if "gpu.xla.module" in k.attributes]
@@ -65,6 +75,8 @@ def test_kernels_from_xlas_threads_land_under_their_own_call(exported):
     calls = [devices for (name, _), devices in by_call.items() if name == "forward_3d_conv"]
     whole = sorted(list(range(8)) * 5)
     assert [sorted(devices) for devices in calls] == [whole, whole[2:], whole, whole, whole]
+    assert not any("gpu.capture.incomplete" in span.attributes for span in telemetry.spans)
+    assert not telemetry.of_type("range")
 
 
 @needs_recordings

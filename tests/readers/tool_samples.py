@@ -120,6 +120,11 @@ def plane(name, lines=(), **stats):
     return _message((1, _message(*fields, *own)))
 
 
+def complaints(error, warning):
+    """What a profiler adds to an XPlane file about itself."""
+    return _message((2, error), (3, warning))
+
+
 def xplane_bytes():
     """Two calls in a step. XLA's thread launches for the first while the second is open."""
     details = "regs:40 static_shared:256 dynamic_shared:128 grid:8,2,1 block:64,1,1 occ_pct:50"
