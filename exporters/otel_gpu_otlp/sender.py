@@ -125,7 +125,7 @@ class Sender:
                 began = time.monotonic()
                 reply = transport.send(request.body)
                 self._latency = time.monotonic() - began
-            except UserError as error:  # a certificate file has changed
+            except UserError as error:  # as for a certificate file that has changed
                 reply = Reply(Verdict.REFUSED, str(error))
             except Exception as error:  # whatever it was, the backlog is safe
                 detail = self.endpoint.without_secrets(f"{type(error).__name__}: {error}")

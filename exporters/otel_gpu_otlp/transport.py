@@ -9,10 +9,13 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from otel_gpu import __version__
+from otel_gpu.errors import UserError
 from otel_gpu_otlp.endpoint import Endpoint
 
 USER_AGENT = f"otel-gpu/{__version__}"
 _LONGEST_DETAIL = 300
+
+_grpc_process: int | None = None  # the one in which we started gRPC
 
 
 class Verdict(enum.Enum):
@@ -76,13 +79,23 @@ class Transport:
         return Reply(Verdict.ACCEPTED, partial.error_message, getattr(partial, signal.rejected))
 
 
+def _prepare_for_grpc() -> None:
+    global _grpc_process
+    # A forked child inherits the library's locks and pollers without its threads, and aborts or
+    # hangs if it calls in.
+    _grpc_process = _grpc_process or os.getpid()
+    if _grpc_process != os.getpid():
+        raise UserError("gRPC is not safe after a fork: use http/protobuf, or `otel-gpu run`")
+    # gRPC would log each failed handshake to the job's terminal. `putenv` leaves `os.environ`,
+    # and so the environment that the launcher gives the job, as it is.
+    if "GRPC_VERBOSITY" not in os.environ:
+        os.putenv("GRPC_VERBOSITY", "NONE")
+
+
 def connect(endpoint: Endpoint) -> Transport:
     """Each library is slow to import, so only the one in use is."""
     if endpoint.options.protocol == "grpc":
-        # gRPC would log each failed handshake to the job's terminal. `putenv` leaves
-        # `os.environ`, and so the job's environment, as it is.
-        if "GRPC_VERBOSITY" not in os.environ:
-            os.putenv("GRPC_VERBOSITY", "NONE")
+        _prepare_for_grpc()
         from otel_gpu_otlp.grpc_transport import GrpcTransport
 
         return GrpcTransport(endpoint)

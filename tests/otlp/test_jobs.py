@@ -246,3 +246,29 @@ def test_mutual_tls_and_credentials_through_a_proxy(job, serve, protocol, truste
     written += [gzip.decompress(file.read_bytes()) for file in Path().rglob("*.gz")]
     assert Path("out/report.html").exists()
     assert not any(b"SECRET" in data for data in (said.encode(), *written))
+
+
+def test_a_forked_worker_stays_out_of_the_grpc_that_its_parent_started(serve):
+    """It would abort or hang there, whenever the fork fell in the middle of a call."""
+    endpoint = serve(protocol="grpc")
+    source = """
+        import multiprocessing, sys, otel_gpu
+
+        def work(name):
+            with otel_gpu.step(), otel_gpu.scope(name):
+                pass
+
+        otel_gpu.instrument()
+        work("parent")
+        otel_gpu.flush()
+        worker = multiprocessing.get_context("fork").Process(target=work, args=("worker",))
+        worker.start()
+        worker.join()
+        sys.exit(worker.exitcode)
+    """
+    script = commands.write_script(Path.cwd(), source)
+    said = commands.run([sys.executable, script], Path.cwd(), standard_variables()).stderr
+    assert "gRPC is not safe after a fork" in said
+    assert not endpoint.telemetry().named("worker")
+    export(backlog())
+    assert [len(endpoint.telemetry().named(name)) for name in ("parent", "worker")] == [1, 1]
