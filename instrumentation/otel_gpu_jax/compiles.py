@@ -32,6 +32,8 @@ _CACHE_EVENTS: Final = {
 }
 # Every eager `jax.numpy` operation compiles once per shape. Those show only when this slow.
 SLOW_SECONDS: Final = 1.0
+# A function that took this long to trace might, next time, outlast the minute that makes a hang.
+LONG_TRACE_SECONDS: Final = 10.0
 _MAX_NAMES: Final = 4096
 
 
@@ -72,6 +74,7 @@ class Compiles:
         # Those that have used JAX at all, as far as can be seen.
         self.threads: set[int] = set()
         self._names: set[str] = set()
+        self._long_traces: set[str] = set()
         self._history = History()
 
     def expect(self, name: str) -> None:
@@ -130,6 +133,8 @@ class Compiles:
 
     def _is_repeat(self, call: Call) -> bool:
         callee, args, kwargs, _ = call
+        if callee.name in self._long_traces:
+            return False
         # This runs the flattening of the user's own classes, which may refuse.
         with Tolerating(Exception):
             return self._history.has_compiled(callee.function, callee.options, args, kwargs)
@@ -163,9 +168,11 @@ class Compiles:
         # JAX announces the end of a stage that fails too, while its error is on the way up.
         error = sys.exc_info()[1]
         error = None if id(error) == state.handling else error
-        call = state.call
-        if error is not None and state.scope is None and call and name in call[0].aliases:
-            self._begin_in_call(track, call, now)
+        if state.call is not None and name in state.call[0].aliases:
+            if event == _FIRST_STAGE and seconds >= LONG_TRACE_SECONDS:
+                self._long_traces.add(state.call[0].name)
+            if error is not None and state.scope is None:
+                self._begin_in_call(track, state.call, now)
         cache = {} if state.cache is None else {attributes.COMPILE_CACHE: state.cache}
         if state.scope is None:
             if event == _LAST_STAGE and seconds >= SLOW_SECONDS:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.jax_hooks.hosts import hosted, names, within
+from tests.jax_hooks.hosts import FOUR, hosted, names, within
+from tests.support.commands import run_script
 
 PROGRAM = [sys.executable, Path(__file__).with_name("figures.py")]
 SECOND = 10**9
@@ -79,3 +80,28 @@ def test_what_fails_claims_no_bytes_and_no_replicas(telemetry):
 
 def test_a_step_number_may_be_a_numpy_array(telemetry):
     assert [step["dl.iteration"] for step in telemetry.of_type("step")] == [1000, 2000]
+
+
+SLOW_TO_TRACE = """
+import time
+import jax
+from otel_gpu_jax import compiles
+
+compiles.LONG_TRACE_SECONDS = 1
+
+@jax.jit
+def large(x):
+    time.sleep(seconds)
+    return x + 1
+
+for seconds in (1, 8):
+    with jax.profiler.StepTraceAnnotation("train"):
+        large(1.0)
+    jax.clear_caches()
+"""
+
+
+def test_a_long_trace_for_the_same_arguments_is_no_hang(tmp_path):
+    telemetry = run_script(SLOW_TO_TRACE, tmp_path, FOUR | {"OTEL_GPU_HANG_SECONDS": "5"}).telemetry
+    assert len(telemetry.named("compile large")) == 2
+    assert not telemetry.findings("hang")
