@@ -4,6 +4,7 @@ import pytest
 
 from tests.cuda.support import dropped, kernel_names, one, run_job, warnings
 from tests.fakes import cuda
+from tests.fakes.clock import FakeClock
 
 
 @pytest.fixture(scope="module", params=[12, 13])
@@ -256,6 +257,52 @@ def test_an_idle_gpu_or_a_long_kernel_is_no_takeover(tmp_path, quirk):
     assert not warnings(outcome, "CUPTI")
 
 
+def test_a_pause_behind_a_running_kernel_is_no_takeover(tmp_path):
+    source = """
+        gpu.initialise()
+        capture.flush()
+        with otel_gpu.scope("before"):
+            gpu.launch("running", 700_000_000)
+        capture.pause(1)
+        with otel_gpu.scope("during"):
+            gpu.launch("unseen"), gpu.synchronize()
+        capture.resume(1)
+    """
+    outcome = run_job(source, tmp_path)
+    assert not warnings(outcome, "CUPTI")
+    assert one(outcome.telemetry, "before")["gpu.kernel.count"] == 1
+    assert "gpu.kernel.count" not in one(outcome.telemetry, "during").attributes
+
+
+def test_a_pause_just_after_a_takeover_vouches_for_nothing_since(tmp_path):
+    source = """
+        gpu.initialise()
+        capture.flush()
+        with gpu.profiler(like_xla=True), otel_gpu.scope("taken"):
+            gpu.launch("theirs")
+        capture.pause(1)
+    """
+    outcome = run_job(source, tmp_path)
+    assert len(warnings(outcome, "another profiler has taken CUPTI")) == 1
+    assert "gpu.kernel.count" not in one(outcome.telemetry, "taken").attributes
+
+
+@pytest.mark.parametrize("quirk", ["NOTHING", "FAKE_CUPTI_TELLS_REAL_TIME"])
+@pytest.mark.parametrize("seconds", [-3600, 3600])
+def test_setting_the_wall_clock_is_no_takeover(tmp_path, quirk, seconds):
+    source = f"""
+        gpu.initialise()
+        with open(os.environ["FAKE_CLOCK"], "w") as file:
+            file.write("{seconds}")
+        capture.flush()
+        with otel_gpu.scope("later"):
+            gpu.launch("kernel"), gpu.synchronize()
+    """
+    outcome = run_job(source, tmp_path, FakeClock(tmp_path).environment | {quirk: "1"})
+    assert not warnings(outcome, "CUPTI")
+    assert one(outcome.telemetry, "later")["gpu.kernel.count"] == 1
+
+
 def test_a_cupti_that_hangs_does_not_keep_the_job_from_ending(tmp_path):
     source = """
         gpu.launch("delivered"), gpu.synchronize(), capture.flush()
@@ -308,6 +355,26 @@ def test_graphs_that_cupti_reports_while_it_rests_are_no_part_of_the_sample(tmp_
     env = {"OTEL_GPU_DUTY_CYCLE": "0.5", "OTEL_GPU_CUDA_GRAPHS": "whole"}
     found = run_job(source, tmp_path, env).telemetry
     assert [graph["gpu.duration_ns"] for graph in found.of_type("graph")] == [222]
+
+
+def test_a_buffer_that_is_held_from_one_rest_past_the_next_keeps_its_window(tmp_path):
+    source = """
+        gpu.initialise()
+        until(lambda: not gpu.is_traced())
+        gpu.launch_graph(["holds the buffer"], 10**12, stream=9)
+        until(gpu.is_traced)
+        gpu.launch("sampled")
+        until(lambda: not gpu.is_traced())
+        until(gpu.is_traced)
+    """
+    env = {"OTEL_GPU_DUTY_CYCLE": "0.6", "OTEL_GPU_CUDA_GRAPHS": "whole"}
+    assert kernel_names(run_job(source, tmp_path, env).telemetry) == ["sampled"]
+
+
+def test_work_on_a_mig_instance_has_the_id_that_its_health_has(tmp_path):
+    source = 'gpu.launch("kernel"), gpu.synchronize()'
+    found = run_job(source, tmp_path, {"FAKE_CUDA_MIG": "1"}).telemetry
+    assert one(found, "kernel")["hw.id"] == cuda.uuid_of(0x80)
 
 
 def test_a_full_journal_drops_kernels_and_keeps_ranges(tmp_path):

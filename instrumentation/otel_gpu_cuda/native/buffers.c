@@ -20,18 +20,17 @@ enum {
 typedef struct Loan {
     struct Loan *next;
     size_t size;
-    int64_t time;
-    bool at_rest;
+    int64_t time, wanted_from; /* the second is OPEN until the rest that it was lent in ends */
     _Alignas(16) uint8_t bytes[];
 } Loan;
 
-_Atomic bool buffers_may_refuse, buffers_resting;
-_Atomic int64_t buffers_wanted_since;
+_Atomic bool buffers_may_refuse;
 _Atomic uint64_t buffers_callbacks;
 _Thread_local uint64_t buffers_lent_here;
 /* Under the journal's lock. */
 static Loan *lent, *spares;
 static size_t lent_bytes, spare_count;
+static bool resting;
 
 void buffers_lend(uint8_t **buffer, size_t *size, size_t *max_records) {
     buffers_callbacks++;
@@ -48,7 +47,7 @@ void buffers_lend(uint8_t **buffer, size_t *size, size_t *max_records) {
         loan = calloc(1, sizeof *loan + wanted);
     }
     if (loan) {
-        *loan = (Loan){lent, wanted, now(), buffers_resting};
+        *loan = (Loan){lent, wanted, now(), resting ? OPEN : 0};
         lent = loan;
         lent_bytes += wanted;
     }
@@ -64,20 +63,15 @@ static Loan **find(const uint8_t *buffer) {
     return link;
 }
 
-/* CUPTI goes on reporting graphs with their kinds disabled. Those are no part of a sample. */
-static int64_t wanted_from(const Loan *loan) {
-    if (!loan->at_rest) return 0;
-    return buffers_wanted_since > loan->time ? buffers_wanted_since : OPEN;
-}
-
 void buffers_take_back(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t used) {
     (void)context, (void)stream, (void)size;
     buffers_callbacks++;
     journal_lock();
     Loan *loan = *find(buffer);
+    int64_t wanted_from = loan ? loan->wanted_from : OPEN;
     journal_unlock();
     if (!loan) return; /* left over from another client, whose it is to free */
-    decode_buffer(buffer, used, wanted_from(loan));
+    decode_buffer(buffer, used, wanted_from);
     /* XLA's profiler promises CUPTI zeroed buffers, and the promise outlives it. */
     memset(buffer, 0, loan->size);
     journal_lock();
@@ -106,5 +100,19 @@ void buffers_write_off(void) {
     journal_lock();
     for (Loan *loan = lent; loan; loan = loan->next) loan->time = OPEN;
     lent_bytes = 0;
+    journal_unlock();
+}
+
+void buffers_rest(void) {
+    journal_lock();
+    resting = true;
+    journal_unlock();
+}
+
+void buffers_wake(void) {
+    journal_lock();
+    resting = false;
+    for (Loan *loan = lent; loan; loan = loan->next)
+        if (loan->wanted_from == OPEN) loan->wanted_from = now();
     journal_unlock();
 }

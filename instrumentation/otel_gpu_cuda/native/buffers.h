@@ -20,6 +20,7 @@ int64_t buffers_oldest_loan(void);
 /* Stops waiting for the buffers that are out, as another client's callback may be given them. */
 void buffers_write_off(void);
 
-/* Whether tracing is disabled, and when it was last enabled. */
-extern _Atomic bool buffers_resting;
-extern _Atomic int64_t buffers_wanted_since;
+/* CUPTI goes on reporting graphs with their kinds disabled. Those are no part of a sample, so a
+ * buffer that is lent in a rest yields only the work that begins after that rest. */
+void buffers_rest(void);
+void buffers_wake(void);

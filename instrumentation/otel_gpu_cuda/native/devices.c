@@ -17,9 +17,9 @@ bool cuda_is_initialised(void) {
 static void describe(const Driver *driver, int device) {
     char json[512] = "{\"vendor\":\"NVIDIA\"", model[128] = "";
     uint8_t uuid[16];
-    /* Under MIG the first gives the whole GPU, which is what `hw.id` means. */
+    /* Under MIG only the second version gives the instance, which has an `hw.id` of its own. */
     int (*get_uuid)(uint8_t *, int) =
-        driver->cuDeviceGetUuid ? driver->cuDeviceGetUuid : driver->cuDeviceGetUuid_v2;
+        driver->cuDeviceGetUuid_v2 ? driver->cuDeviceGetUuid_v2 : driver->cuDeviceGetUuid;
     if (get_uuid && !get_uuid(uuid, device)) {
         append(json, sizeof json, ",\"uuid\":\"GPU");
         for (int at = 0; at < 16; at++) {

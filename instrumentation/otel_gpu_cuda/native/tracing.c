@@ -13,7 +13,7 @@ static const int kinds[] = {KIND_CONCURRENT_KERNEL, KIND_MEMCPY,  KIND_MEMCPY2,
                             KIND_MEMSET,            KIND_RUNTIME, KIND_DRIVER};
 static bool enabled[COUNT(kinds)], clock_is_ours, clock_is_checkable;
 static int announced = CAPTURE_STATE_OFF, earlier_thread_ids;
-static int64_t flushed, enabled_at;
+static int64_t flushed, enabled_at, disabled_at;
 static _Atomic int64_t epoch;
 /* A client that takes our callbacks, or disables our kinds, makes the GPU look idle. So each flush
  * makes a call of its own, which must come back. That is asked only of a CUPTI that has been seen
@@ -38,8 +38,11 @@ static bool measure_offset(int64_t *offset) {
     return tightest < 100 * MILLISECOND;
 }
 
+/* Real time counts too: it is no other client's clock, and leaves ours whenever it is set. */
 static bool clock_agrees(int64_t offset) {
-    return offset > epoch - SECOND && offset < epoch + SECOND;
+    int64_t real = read_clock(CLOCK_REALTIME) - now();
+    return (offset > epoch - SECOND && offset < epoch + SECOND) ||
+           (offset > real - SECOND && offset < real + SECOND);
 }
 
 static void announce(int state, int64_t time) {
@@ -85,7 +88,7 @@ bool tracing_was_taken(void) {
            (clock_is_checkable && measure_offset(&offset) && !clock_agrees(offset));
 }
 
-static bool is_enabled(void) { return announced != CAPTURE_STATE_OFF; }
+static bool is_enabled(void) { return enabled[0]; }
 
 /* CUPTI crashes the process at the launch of a graph that was made while this kind was off. So it
  * is enabled before there can be any graph or not at all, and then left on. */
@@ -96,25 +99,26 @@ static void trace_whole_graphs(bool early) {
 }
 
 static void announce_end(int64_t time) {
-    if (is_enabled()) announce(CAPTURE_STATE_OFF, time);
+    if (announced != CAPTURE_STATE_OFF) announce(CAPTURE_STATE_OFF, time);
 }
 
 /* When records have stopped coming, nothing since the last flush can be vouched for. */
 static int64_t last_heard(void) { return flushed > enabled_at ? flushed : enabled_at + 1; }
 
+/* After a silence, the end is left for a later flush or the caller to announce. */
 static void disable(void) {
-    announce_end(silences ? last_heard() : now());
+    disabled_at = now();
+    if (!silences) announce_end(disabled_at);
     for (size_t at = COUNT(kinds); at--; enabled[at] = false)
         if (enabled[at]) cupti->cuptiActivityDisable(kinds[at]);
-    buffers_resting = true;
+    buffers_rest();
     journal_lock();
     graph_captures_cut_off(now());
     journal_unlock();
 }
 
 static int enable(bool early) {
-    buffers_wanted_since = now();
-    buffers_resting = false;
+    buffers_wake();
     for (size_t at = 0; at < COUNT(kinds); at++) {
         int result = cupti->cuptiActivityEnable(kinds[at]);
         if (result) {
@@ -134,6 +138,7 @@ int tracing_switch(int state, bool early) {
     if (state == announced) return 0;
     if (state == CAPTURE_STATE_OFF) {
         disable();
+        announce_end(last_heard());
         return 0;
     }
     int result = is_enabled() ? 0 : enable(early);
@@ -153,8 +158,10 @@ static void flush(uint32_t flags) {
     size_t dropped = 0;
     if (!cupti->cuptiActivityGetNumDroppedRecords(NULL, 0, &dropped))
         journal_count_drops(DEVICE_BUFFER, DROP_VENDOR_BUFFER_FULL, dropped);
-    if (asked && answers) silences = buffers_callbacks == callbacks ? silences + 1 : 0;
+    /* On a thread that launches, the answer waits in its buffer for any kernel that is running. */
+    silences = buffers_callbacks == callbacks ? silences + (asked && answers) : 0;
     if (silences) return;
+    if (!is_enabled()) announce_end(disabled_at);
     /* CUPTI keeps a whole buffer back for one kernel that is running, so a flush proves nothing. */
     int64_t oldest = buffers_oldest_loan();
     if (oldest < time) time = oldest;
@@ -177,6 +184,7 @@ bool tracing_release(int64_t patience) {
     }
     /* Left with CUPTI, our buffers would swallow the next client's first records. */
     flush(FLAG_FLUSH_FORCED);
+    announce_end(last_heard());
     buffers_write_off();
     if (earlier_thread_ids != THREAD_ID_TYPE_DEFAULT)
         cupti->cuptiSetThreadIdType(earlier_thread_ids);

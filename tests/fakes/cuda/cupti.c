@@ -335,7 +335,11 @@ CUptiResult cuptiGetThreadIdType(CUpti_ActivityThreadIdType *type) {
 CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType type) {
     return thread_ids = type, CUPTI_SUCCESS;
 }
-CUptiResult cuptiGetTimestamp(uint64_t *time) { return *time = now() + offset, CUPTI_SUCCESS; }
+/* The headers do not say whether this follows a client's clock. */
+CUptiResult cuptiGetTimestamp(uint64_t *time) {
+    *time = getenv("FAKE_CUPTI_TELLS_REAL_TIME") ? real_time() : now() + offset;
+    return CUPTI_SUCCESS;
+}
 CUptiResult cuptiGetVersion(uint32_t *version) {
     return *version = CUPTI_API_VERSION, CUPTI_SUCCESS;
 }

@@ -50,10 +50,17 @@ CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
     return snprintf(name, size, "Fake \"GPU\""), CUDA_SUCCESS;
 }
 
+#undef cuDeviceGetUuid /* the 13.x header makes it mean the second version */
+
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
     NEEDS_INIT();
     for (int at = 0; at < 16; at++) uuid->bytes[at] = (char)(at < 15 ? 0xF0 + at : device);
     return CUDA_SUCCESS;
+}
+
+/* Under MIG, only this version tells an instance from its GPU. */
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
+    return cuDeviceGetUuid(uuid, getenv("FAKE_CUDA_MIG") ? device + 0x80 : device);
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *is_active) {
