@@ -13,6 +13,7 @@ from otel_gpu.health import series
 from otel_gpu.health.monitor import Device
 from otel_gpu.health.readings import Reading
 from otel_gpu.health.series import Series
+from otel_gpu.health.tally import Tally
 from otel_gpu.output.metrics import Point
 from otel_gpu.output.spans import Event, Value
 
@@ -67,7 +68,7 @@ class History:
         self._attributes = {key: value for key, value in known.items() if value}
         self._samples: deque[_Sample] = deque(maxlen=capacity)
         self._latest: dict[Series, tuple[int, float]] = {}  # when it was read, and what to export
-        self._totals: dict[Series, float] = {}  # as the driver last gave them
+        self._totals: dict[Series, Tally] = {}
         self._shares: dict[Series, tuple[float, int]] = {}  # sum and count since the last export
 
     def add(self, time: int, reading: Reading) -> None:
@@ -77,8 +78,8 @@ class History:
         xids = []
         for key, value in reading.values.items():
             if key.metric.instrument == "counter":
-                rise = self._rise(key, value)
-                value = self._latest.get(key, (0, 0))[1] + rise
+                tally = self._tally(key, value)
+                rise, value = tally.follow(value), tally.risen
                 if rise and key.metric is hw.XIDS:
                     xids.append(int(key.values[0]))
             elif key.metric is hw.THROTTLED:
@@ -91,12 +92,11 @@ class History:
         held = None if reasons is None else tuple(reasons)
         self._samples.append(_Sample(time, figures, held, tuple(xids), reading.lost))
 
-    def _rise(self, key: Series, total: float) -> float:
-        """The driver counts from boot, and starts over when the device is reset."""
-        from_zero = key.metric is hw.XIDS or key == series.ALL_XIDS
-        before = self._totals.get(key, 0 if from_zero else total)
-        self._totals[key] = total
-        return total - before if total >= before else total
+    def _tally(self, key: Series, total: float) -> Tally:
+        if key not in self._totals:
+            from_zero = key.metric is hw.XIDS or key == series.ALL_XIDS
+            self._totals[key] = Tally(0 if from_zero else total)
+        return self._totals[key]
 
     def points(self, start: int, time: int, fresh_after: int) -> list[Point]:
         """Each series that was read after `fresh_after`. An older value is not repeated."""

@@ -29,7 +29,7 @@ class Unavailable(Exception):
 
 
 class Failure(enum.Enum):
-    UNSUPPORTED = enum.auto()  # the probe is not tried again
+    UNSUPPORTED = enum.auto()  # the probe is not tried again, unless it has once answered
     LOST = enum.auto()  # the device no longer answers
     PASSING = enum.auto()
 

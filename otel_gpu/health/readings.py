@@ -37,6 +37,7 @@ class Prober:
         self._monitor = monitor
         self.device = device
         self.unsupported: list[str] = []
+        self._answered: set[str] = set()
 
     def read(self) -> Reading:
         reading = Reading()
@@ -48,7 +49,8 @@ class Prober:
                 given = probe()
             except Exception as error:
                 failure = self._monitor.classify(error)
-                if failure is Failure.UNSUPPORTED:
+                # A device that is being reset or is asleep calls everything unsupported.
+                if failure is Failure.UNSUPPORTED and name not in self._answered:
                     self.unsupported.append(name)
                 else:
                     reading.failed += 1
@@ -57,6 +59,7 @@ class Prober:
             for key, value in given.items():
                 if isinstance(value, int | float) and math.isfinite(value):
                     values[key] = value
+                    self._answered.add(name)
         if series.MEMORY_USAGE in values and values.get(series.MEMORY_LIMIT):
             used = values[series.MEMORY_USAGE] / values[series.MEMORY_LIMIT]
             values[series.MEMORY_UTILIZATION] = used

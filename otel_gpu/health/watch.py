@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from otel_gpu import plugins
 from otel_gpu.errors import report_fault, warn_once
@@ -47,7 +47,7 @@ class HealthWatch:
         self._began = time.time_ns()
         self._lock = threading.Lock()
         self._histories: list[History] = []
-        self._heard: dict[str, int] = {}  # when each monitor last answered
+        self._asked: dict[str, int] = {}  # since when each busy monitor has been waited for
         self._stopping = threading.Event()
 
     def start(self) -> None:
@@ -65,9 +65,20 @@ class HealthWatch:
         """What has been read stays available."""
         self._stopping.set()
 
+    @contextlib.contextmanager
+    def _awaiting(self, name: str) -> Iterator[None]:
+        with self._lock:
+            self._asked[name] = time.monotonic_ns()
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._asked[name]
+
     def _watch(self, name: str) -> None:
         try:
-            monitor = open_monitor(name)
+            with self._awaiting(name):
+                monitor = open_monitor(name)
         except Unavailable as absent:
             if absent.broken:
                 warn_once(name, f"no device health from {name}: {absent}")
@@ -92,9 +103,8 @@ class HealthWatch:
         while watched:
             began = time.monotonic()
             for prober, history in watched:
-                with self._lock:
-                    self._heard[name] = time.monotonic_ns()
-                reading = prober.read()
+                with self._awaiting(name):
+                    reading = prober.read()
                 self._losses.add("health", "read_failed", reading.failed)
                 if reading.lost:
                     device = prober.device
@@ -111,7 +121,7 @@ class HealthWatch:
         fresh_after = time.monotonic_ns() - max(3 * self._interval, _FRESH_SECONDS * 10**9)
         start = min(self._began, time_ns)
         with self._lock:
-            silent = [name for name, heard in self._heard.items() if heard <= fresh_after]
+            silent = [name for name, asked in self._asked.items() if asked <= fresh_after]
             histories = self._histories if self._publishes else []
             points = [p for one in histories for p in one.points(start, time_ns, fresh_after)]
         for name in silent:

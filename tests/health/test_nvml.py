@@ -116,6 +116,16 @@ def test_each_field_fails_alone_and_is_never_zero(nvml, answer):
         assert reading.failed == (answer is not None)
 
 
+@pytest.mark.parametrize("refusal", [None, "!4"], ids=["unsupported", "no permission"])
+def test_a_field_that_has_answered_is_not_given_up(nvml, refusal):
+    (prober,) = probers()
+    prober.read()
+    nvml.change(0, power_mw=refusal)
+    assert prober.read().failed == 1
+    nvml.change(0, power_mw=5000)
+    assert prober.read().values[series.POWER] == 5
+
+
 def test_a_gpu_that_supports_nothing_gives_nothing(nvml):
     nvml.install([{"uuid": uuid_of(0)}])
     (prober,) = probers()

@@ -86,6 +86,14 @@ def test_counters_start_at_zero_and_survive_a_reset(nvml, start):
         assert point.attributes["hw.id"] == uuid_of(0)
 
 
+def test_a_counter_that_dips_has_not_started_over():
+    history, exported = History(Device("GPU-a", "gpu0", "Test"), 10), []
+    for at, joules in enumerate((9000, 9100, 9099, 9200), 1):
+        history.add(at, Reading({series.ENERGY: joules}))
+        exported += [point.value for point in history.points(0, at, 0)]
+    assert exported == [0, 100, 100, 200]
+
+
 def test_throttling_is_joined_by_uuid_and_chosen_clocks_are_harmless(nvml, start):
     nvml.install([synthetic_gpu(0), synthetic_gpu(1, instances=[mig_instance(0)])])
     nvml.throttle(0, CLOCK_SETTING)
@@ -132,6 +140,26 @@ def test_a_hanging_driver_holds_up_nothing_and_repeats_nothing(nvml, start, monk
     assert health.lookback([], 0, time.time_ns())
     health.stop()
     assert "nvml has stopped answering" in capsys.readouterr().err
+
+
+def test_a_driver_that_hangs_from_the_start_is_reported(nvml, start, monkeypatch, capsys):
+    nvml.install([synthetic_gpu()], hang=1)
+    losses = Losses()
+    health = start(losses)
+    monkeypatch.setattr(watch, "_FRESH_SECONDS", 0)
+    until(lambda: not health.points(0) and "nvml has stopped answering" in capsys.readouterr().err)
+    assert ("health", "no_answer") in losses.totals()
+
+
+@pytest.mark.parametrize("system", [{"init": "!9"}, {}], ids=["no driver", "no device"])
+def test_nothing_to_read_is_no_hang(nvml, start, monkeypatch, system):
+    nvml.install([], **system)
+    losses = Losses()
+    health = start(losses)
+    until(lambda: not samplers())
+    monkeypatch.setattr(watch, "_FRESH_SECONDS", 0)
+    time.sleep(0.05)  # three intervals
+    assert (health.points(time.time_ns()), losses.totals()) == ([], {})
 
 
 @given(
