@@ -16,6 +16,7 @@ from otel_gpu.health.series import Series
 LIBRARY = "/usr/lib/habanalabs/libhlml.so"
 # Values of `hlml_return_t`. pyhlml reports a missing function as an invalid argument.
 _UNSUPPORTED = (2, 3)
+_ALREADY_INITIALISED = 5
 _DRIVER_NOT_LOADED = 9
 _LOST = 15
 
@@ -101,7 +102,15 @@ class HlmlMonitor:
         return Failure.LOST if code == _LOST else Failure.PASSING
 
     def close(self) -> None:
-        self._hlml.hlmlShutdown()
+        """pyhlml's shutdown drops every user's reference, and so would be the job's too."""
+
+
+def _initialise(hlml: Any) -> None:
+    try:
+        hlml.hlmlInit()
+    except hlml.HLMLError as error:
+        if error.value != _ALREADY_INITIALISED:  # by the job
+            raise
 
 
 def open_monitor(environ: Mapping[str, str]) -> HlmlMonitor:
@@ -112,7 +121,7 @@ def open_monitor(environ: Mapping[str, str]) -> HlmlMonitor:
     except ImportError:
         raise Unavailable("install habana-pyhlml beside otel-gpu", broken=True) from None
     try:
-        hlml.hlmlInit()
+        _initialise(hlml)
         return HlmlMonitor(hlml, environ)
     except hlml.HLMLError as error:
         if error.value == _DRIVER_NOT_LOADED:

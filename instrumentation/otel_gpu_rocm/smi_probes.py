@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from otel_gpu.health import series
 from otel_gpu.health.monitor import Probe, percent, scaled, seldom
 from otel_gpu.health.series import Series
+from otel_gpu.health.tally import Tally
 
 # Counts of the firmware's cycles that were held back, out of `accumulation_counter`.
 _RESIDENCIES = {
@@ -16,15 +17,33 @@ _RESIDENCIES = {
     "hardware_thermal": ("prochot_residency_acc",),
 }
 _ALL_ONES = (2**16 - 1, 2**32 - 1, 2**64 - 1)
+_NOT_SUPPORTED = 2  # an `amdsmi_status_t`
 
 
 def _known(value: object) -> float | None:
     return None if value in _ALL_ONES else scaled(value, 1)
 
 
+class _Links:
+    """Traffic in one direction. Each link is followed alone, since any may drop out of a sum."""
+
+    def __init__(self) -> None:
+        self._links: dict[int, Tally] = {}
+        self._kilobytes: float = 0
+
+    def total(self, counts: Sequence[object]) -> float | None:
+        known = {link: count for link, count in enumerate(counts) if isinstance(count, int)}
+        if not self._links:
+            self._kilobytes = sum(known.values())
+        for link, count in known.items():
+            self._kilobytes += self._links.setdefault(link, Tally(count)).follow(count)
+        return self._kilobytes * 1024 if known else None
+
+
 def _firmware(smi: Any, handle: Any) -> Probe:
     """Throttling and XGMI traffic, which the MI300 and later report."""
     earlier: dict[str, Any] = {}
+    received, sent = _Links(), _Links()
 
     def rise(now: Mapping[str, Any], name: str) -> int | None:
         before, after = earlier.get(name), now.get(name)
@@ -40,10 +59,8 @@ def _firmware(smi: Any, handle: Any) -> Probe:
                 if held := [count for name in names if (count := rise(now, name)) is not None]:
                     values[series.throttled(reason)] = min(max(held) / cycles, 1.0)
         earlier.update(now)
-        for key, name in ((series.XGMI_RECEIVED, "read"), (series.XGMI_SENT, "write")):
-            links = now.get(f"xgmi_{name}_data_acc") or ()
-            if kilobytes := [link for link in links if isinstance(link, int)]:
-                values[key] = sum(kilobytes) * 1024
+        values[series.XGMI_RECEIVED] = received.total(now.get("xgmi_read_data_acc") or ())
+        values[series.XGMI_SENT] = sent.total(now.get("xgmi_write_data_acc") or ())
         return values
 
     return read
@@ -71,8 +88,9 @@ def probes_of(smi: Any, handle: Any) -> dict[str, Probe]:
         return {series.POWER: _known(now) or _known(mean) or None}
 
     def power_limit() -> Mapping[Series, object]:
-        microwatts = _known(smi.amdsmi_get_power_cap_info(handle)["power_cap"])
-        return {series.POWER_LIMIT: scaled(microwatts, 1e-6) or None}
+        # Microwatts, but watts in the first releases of ROCm 6. No limit is near a megawatt.
+        cap = _known(smi.amdsmi_get_power_cap_info(handle)["power_cap"]) or 0
+        return {series.POWER_LIMIT: (cap / 1e6 if cap >= 1e6 else cap) or None}
 
     def energy() -> Mapping[Series, object]:
         info = smi.amdsmi_get_energy_count(handle)
@@ -102,6 +120,9 @@ def probes_of(smi: Any, handle: Any) -> dict[str, Probe]:
         return read
 
     def ecc() -> Mapping[Series, object]:
+        # The totals come as zeros where ECC is off, or cannot be read.
+        if not smi.amdsmi_get_gpu_ecc_enabled(handle):
+            raise smi.AmdSmiLibraryException(_NOT_SUPPORTED)
         counts = smi.amdsmi_get_gpu_total_ecc_count(handle)
         return {
             series.CORRECTED: counts["correctable_count"],

@@ -18,7 +18,7 @@ from tests.support.recordings import FOLDER, needs_recordings
 
 PACKAGE = importlib.util.find_spec("amdsmi")
 pytestmark = pytest.mark.skipif(PACKAGE is None, reason="amdsmi is not installed")
-UNSUPPORTED, U32, U64 = 2, ctypes.c_uint32, ctypes.c_uint64
+UNSUPPORTED, NOT_INITIALISED, U32, U64 = 2, 32, ctypes.c_uint32, ctypes.c_uint64
 
 
 def synthetic(serial="0xABCDEF0123456789", **changes):
@@ -35,6 +35,8 @@ def synthetic(serial="0xABCDEF0123456789", **changes):
         "clocks": {0: 1500, 4: 1300},
         "cycles": 1000,
         "power_held": 0,
+        "ecc_blocks": 0b11,
+        "xgmi": (10, 20),
     } | changes
 
 
@@ -43,6 +45,7 @@ class Library:
 
     def __init__(self, gpus, status=0):
         self.gpus, self._status = gpus, status
+        self.initialised = False
 
     @staticmethod
     def _fill(kind, address, **fields):
@@ -56,10 +59,11 @@ class Library:
         return structure
 
     def amdsmi_init(self, *_):
+        self.initialised = not self._status
         return self._status
 
     def amdsmi_shut_down(self, *_):
-        pass
+        self.initialised = False  # however many have initialised it
 
     def amdsmi_get_socket_handles(self, count, out, *_):
         put(count, U32, len(self.gpus))
@@ -83,6 +87,7 @@ class Library:
     def amdsmi_get_gpu_activity(self, handle, out, *_):
         busy = self.gpus[handle - 1]["busy"]
         self._fill("engine_usage", out, gfx_activity=busy, umc_activity=0xFFFF)
+        return 0 if self.initialised else NOT_INITIALISED
 
     def amdsmi_get_gpu_memory_usage(self, handle, kind, out, _):
         put(out, U64, self.gpus[handle - 1]["used"] if kind & 0xFF == 0 else 0)
@@ -94,7 +99,8 @@ class Library:
         self._fill("power_info", out, average_socket_power=self.gpus[handle - 1]["watts"])
 
     def amdsmi_get_power_cap_info(self, handle, sensor, out, _):
-        self._fill("power_cap_info", out, power_cap=self.gpus[handle - 1]["cap"] * 10**6)
+        gpu = self.gpus[handle - 1]
+        self._fill("power_cap_info", out, power_cap=gpu["cap"] * gpu.get("cap_unit", 10**6))
 
     def amdsmi_get_energy_count(self, handle, ticks, resolution, _):
         put(ticks, U64, 4_000_000)
@@ -109,8 +115,15 @@ class Library:
         now = self.gpus[handle - 1]["clocks"][domain & 0xFF]
         self._fill("clk_info", out, clk=now, max_clk=2100)
 
+    def amdsmi_get_gpu_ecc_enabled(self, handle, out, *_):
+        blocks = self.gpus[handle - 1]["ecc_blocks"]
+        put(out, U64, blocks or 0)
+        return UNSUPPORTED if blocks is None else 0
+
     def amdsmi_get_gpu_total_ecc_count(self, handle, out, *_):
-        self._fill("error_count", out, correctable_count=3, uncorrectable_count=1)
+        """It adds up the blocks that it finds enabled, and succeeds if there are none."""
+        if self.gpus[handle - 1]["ecc_blocks"]:
+            self._fill("error_count", out, correctable_count=3, uncorrectable_count=1)
 
     def amdsmi_get_gpu_pci_replay_counter(self, handle, out, *_):
         put(out, U64, 9)
@@ -119,7 +132,7 @@ class Library:
         gpu = self.gpus[handle - 1]
         counts = {"accumulation_counter": gpu["cycles"], "ppt_residency_acc": gpu["power_held"]}
         table = self._fill("gpu_metrics", out, **counts)
-        table.xgmi_read_data_acc[1:3] = (10, 20)
+        table.xgmi_read_data_acc[1:3] = gpu["xgmi"]
 
 
 @pytest.fixture(scope="module")
@@ -130,8 +143,8 @@ def rocm(tmp_path_factory):
     forwarder = Forwarder(root / "lib" / "libamd_smi.so", functions, UNSUPPORTED)
 
     def probers(gpus, status=0, **environ):
-        forwarder.target = Library(gpus, status)
-        monitor = open_monitor({"ROCM_HOME": str(root), **environ})
+        probers.library = forwarder.target = Library(gpus, status)
+        probers.monitor = monitor = open_monitor({"ROCM_HOME": str(root), **environ})
         return [Prober(monitor, device) for device in monitor.devices]
 
     probers.root = root
@@ -184,6 +197,48 @@ def test_every_field_comes_in_its_metrics_unit(rocm):
     assert values[series.throttled("power_cap")] == 0.75
     assert series.throttled("thermal") not in values
     assert prober.unsupported == []
+
+
+def test_an_early_rocm_6_gives_the_power_limit_in_watts(rocm):
+    (prober,) = rocm([synthetic(cap_unit=1)])
+    assert prober.read().values[series.POWER_LIMIT] == 750
+
+
+@pytest.mark.parametrize("blocks", [0, None])
+def test_without_ecc_there_is_no_count_of_its_errors(rocm, blocks):
+    (prober,) = rocm([synthetic(ecc_blocks=blocks)])
+    assert not {series.CORRECTED, series.UNCORRECTED} & prober.read().values.keys()
+    assert prober.unsupported == ["ECC errors"]
+
+
+def test_a_link_that_drops_out_and_comes_back_adds_only_its_traffic(rocm):
+    gpu = synthetic()
+    (prober,) = rocm([gpu])
+    totals = []
+    for gpu["xgmi"] in [(10, 900), (11, 2**64 - 1), (12, 905), (13, 2)]:
+        totals.append(prober.read().values[series.XGMI_RECEIVED] >> 10)
+    assert [total - totals[0] for total in totals] == [0, 1, 7, 10]
+
+
+def test_gpus_without_a_serial_are_not_taken_for_one(rocm):
+    gpus = [synthetic("f" * 16, position=at) for at in range(2)]
+    assert len({prober.device.id for prober in rocm(gpus)}) == 2
+
+
+def test_the_library_is_left_running_for_a_job_that_shares_it(rocm):
+    rocm([synthetic()])
+    rocm.monitor.close()
+    assert rocm.library.initialised
+
+
+def test_handles_are_not_used_again_once_the_job_has_freed_them(rocm, capsys):
+    first, second = rocm([synthetic("0xA"), synthetic("0xB", position=1)])
+    rocm.library.amdsmi_shut_down()
+    assert first.read().values == {}
+    rocm.library.amdsmi_init()
+    reading = second.read()
+    assert (reading.values, reading.failed > 0, second.unsupported) == ({}, True, [])
+    assert capsys.readouterr().err.count("has shut AMD SMI down") == 1
 
 
 def test_a_missing_sensor_fails_alone(rocm):

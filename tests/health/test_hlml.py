@@ -13,7 +13,7 @@ from otel_gpu_gaudi import hlml
 from tests.fakes.forwarding import Forwarder, put, put_text
 
 pyhlml = pytest.importorskip("pyhlml")
-UNSUPPORTED, LOST, U32, U64 = 3, 15, ctypes.c_uint32, ctypes.c_uint64
+UNSUPPORTED, ALREADY_INITIALISED, LOST, U32, U64 = 3, 5, 15, ctypes.c_uint32, ctypes.c_uint64
 
 
 def gives(kind, value):
@@ -125,6 +125,18 @@ def test_every_field_comes_in_its_metrics_unit(library):
         }
     )
     assert prober.unsupported == ["corrected ECC errors"]
+
+
+def test_the_library_is_left_running_for_a_job_that_shares_it(library):
+    calls = []
+    library.hlml_shutdown = lambda *_: calls.append("shutdown")
+    hlml.open_monitor({}).close()
+    assert not calls
+
+
+def test_a_library_that_the_job_has_initialised_is_read(library):
+    library.hlml_init = lambda *_: ALREADY_INITIALISED
+    assert probers()[0].read().values[series.POWER] == 450
 
 
 def test_a_lost_device_gives_only_its_state(library):
