@@ -117,11 +117,12 @@ class Recorder:
 
     def _new_track(self) -> Track | None:
         try:
+            # Not under the lock: asking may wait for a thread on which a finalizer comes here too.
+            if self.writer is None and not self._wanted():
+                self.enabled = False
+                return None
             with self._lock:
-                if self.writer is None and not self._wanted():
-                    self.enabled = False
-                    return None
-                if self.writer is None:  # still: asking may have let another green thread in
+                if self.writer is None:
                     config = self.config
                     self.writer = Writer(config.folder, self._about(), config.buffer_bytes)
                     if self.on_first_record is not None:

@@ -55,6 +55,32 @@ def test_a_first_record_under_the_lock_of_logging_waits_for_no_thread(tmp_path):
     assert (outcome.stdout, step_count(outcome.telemetry)) == ("True\n", 3)
 
 
+def test_a_finalizer_or_thread_that_records_during_our_start_does_not_wait_for_it(tmp_path):
+    """Starting imports much, so the garbage collector often runs in the middle of it."""
+    source = """
+        import threading
+        from otel_gpu.hosting import in_process_host
+        from otel_gpu.hosting.service import Service
+
+        def start(service, original=Service.start):
+            steps(1)
+            threads = [threading.Thread(target=steps, args=(1,)) for _ in range(4)]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+            original(service)
+
+        in_process_host._START_SECONDS = 1e6
+        Service.start = start
+        set_up()
+        otel_gpu.instrument()
+        steps(2)
+    """
+    assert len(run_app(source, tmp_path).telemetry.named("work")) == 7
+    assert not journals(tmp_path)
+
+
 @pytest.mark.parametrize("call", ["otel_gpu.flush", "otel_gpu.uninstrument", "traces.shutdown"])
 @pytest.mark.parametrize("stop", ["otel_gpu.uninstrument()", "sys.exit()"])
 def test_a_handler_or_finalizer_that_runs_inside_our_stop_does_not_wait_for_it(
