@@ -3,14 +3,12 @@ cimport cython
 from otel_gpu.compiled.primitives cimport nanoseconds, word
 from otel_gpu.job.allocators cimport Allocators
 from otel_gpu.job.fetches cimport Fetches
-from otel_gpu.job.recorder cimport Recorder
 from otel_gpu.job.scope cimport Scope
+from otel_gpu.job.step_records cimport StepRecords
 from otel_gpu.job.track cimport Track
-from otel_gpu.journal.writer cimport Buffer
 
-cdef word _BEGIN_STEP, _END, _NOTE, _PROVISIONAL, _DELEGATES, _DETACHED, _FOLLOWER
-cdef word _STEP, _DATA, _FORWARD, _BACKWARD, _OPTIMIZER
-cdef object _NO_MEMORY, _UNKNOWN, _user_step
+cdef word _DELEGATES, _DATA, _FORWARD, _BACKWARD, _OPTIMIZER
+cdef object _user_step
 
 
 @cython.final
@@ -18,13 +16,14 @@ cdef class Steps:
     cdef Track _track
     cdef Allocators _allocators
     cdef Fetches _fetches
+    cdef StepRecords _records
     cdef Scope _step, _last_call
     cdef readonly bint watching
-    cdef bint _searched, _explicit, _measured, _updated, _had_forward, _paused, _after_backward
-    cdef nanoseconds _next_boundary, _busy_until
-    cdef word _optimizer, _iteration, _inferences
-    cdef object _more_optimizers
-    cdef object _boundaries, _memory, _tokens
+    cdef bint _searched, _explicit, _measured, _updated, _had_forward, _after_backward
+    cdef nanoseconds _next_boundary
+    cdef word _optimizer
+    cdef object _pause, _more_optimizers
+    cdef object _boundaries, _tokens
 
     @cython.locals(step=Scope)
     cdef bint _delimited(self) except -1
@@ -57,17 +56,11 @@ cdef class Steps:
     @cython.locals(track=Track, step=Scope, goes_on=bint)
     cdef _join(self, bint same_step, bint after_calls)
 
-    @cython.locals(track=Track, recorder=Recorder, step=Scope, first=Scope, fetches=list)
+    @cython.locals(track=Track, resumes=bint)
     cdef Scope _open_step(self, iteration, word flags=*, nanoseconds start=*)
-
-    @cython.locals(track=Track, fetch=Scope, name=word)
-    cdef _write_begin(self, Scope step, word iteration, list fetches)
 
     @cython.locals(step=Scope)
     cdef Scope _begin(self, iteration=*, nanoseconds start=*)
 
     @cython.locals(track=Track, step=Scope)
     cdef _end_provisionally(self, nanoseconds time)
-
-    @cython.locals(buffer=Buffer)
-    cdef _write_end(self, Scope step, word flags)

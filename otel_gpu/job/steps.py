@@ -2,11 +2,7 @@
 
 A step ends with its last optimizer call, but which call was the last is known only at the next
 fetch or forward. So each one ends the step provisionally, and a further one reopens it.
-
-A loop may also leave off before the update, as at the end of an epoch. That pauses the step, which
-is ended provisionally too. If the loop does not go on at once, the rest is another step, with the
-same iteration: one rank may evaluate in between while the others go on, and all must count alike.
-That step has a trace of its own, since no rank knows whether the others have split theirs.
+A loop that leaves off before the update makes a `Pause`.
 """
 
 from __future__ import annotations
@@ -14,12 +10,13 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, Any, Final
 
-from otel_gpu.compiled.primitives import lookup, monotonic_ns, value_of
+from otel_gpu.compiled.primitives import monotonic_ns, value_of
 from otel_gpu.job.context import user_step
-from otel_gpu.job.fetches import FROZEN_CALLS, GAP_NS, HELD_NS, Fetches
-from otel_gpu.job.scope import NO_MEMORY, Scope, describe_error, new_trace_id
-from otel_gpu.journal.format import Record
-from otel_gpu.kinds import OPEN, UNKNOWN, Flag, SpanType
+from otel_gpu.job.fetches import HELD_NS, Fetches
+from otel_gpu.job.pause import Pause
+from otel_gpu.job.scope import Scope, describe_error
+from otel_gpu.job.step_records import StepRecords
+from otel_gpu.kinds import OPEN, Flag, SpanType
 
 if TYPE_CHECKING:
     from otel_gpu.job.track import Track
@@ -27,20 +24,11 @@ if TYPE_CHECKING:
 # After this many inference calls, a window is offered at most this often: calls may be tiny.
 _EAGER_BOUNDARIES: Final = 1000
 _BOUNDARY_GAP_NS: Final = 10**6
-_BEGIN_STEP: Final = Record.BEGIN | SpanType.STEP << 8
-_END: Final = Record.END
-_NOTE: Final = Record.NOTE
-_PROVISIONAL: Final = Flag.PROVISIONAL
 _DELEGATES: Final = Flag.DELEGATES
-_DETACHED: Final = Flag.DETACHED
-_FOLLOWER: Final = Flag.FOLLOWER
-_STEP: Final = SpanType.STEP
 _DATA: Final = SpanType.DATA
 _FORWARD: Final = SpanType.FORWARD
 _BACKWARD: Final = SpanType.BACKWARD
 _OPTIMIZER: Final = SpanType.OPTIMIZER
-_NO_MEMORY: Final = NO_MEMORY
-_UNKNOWN: Final = UNKNOWN
 _user_step: Final = user_step
 
 
@@ -58,15 +46,12 @@ class Steps:
         self._measured = False
         self._updated = False  # whether the open call completes the step
         self._had_forward = False
-        self._paused = False  # which outlasts the step, for the next to take up its iteration
-        self._busy_until = 0  # while paused: when the last fetch or model call ended
-        self._inferences = 0  # ... and how many inference calls it has made
+        self._pause: Pause | None = None  # outlasts the step, for the next to take up its iteration
         self._after_backward = False  # with no training forward or update since
-        self._iteration = 0
         self._optimizer = 0  # the first to have stepped in it, if any
         self._more_optimizers: set[int] | None = None  # most steps need no set
         self._last_call: Scope | None = None  # of the step, other than a fetch
-        self._memory = NO_MEMORY
+        self._records = StepRecords(track)
         self._fetches = Fetches()
         self._tokens: dict[int, Any] = {}  # of `user_step`, by span
 
@@ -78,10 +63,10 @@ class Steps:
     def fetch(self, name: str, starts: int = 0) -> Scope:
         """Wait for data. With `starts`, a loader's identity, only make its iterator."""
         track = self._track
-        if self._step is not None and track.step is None and not self._paused:
+        if self._step is not None and track.step is None and self._pause is None:
             self.finish()
         elif starts:
-            self._pause()
+            self._leave_off()
         loose = not (track.calls or self._explicit or self._delimited())
         scope = track.open(_DATA, name, 0, "", not loose)
         if loose:
@@ -103,12 +88,12 @@ class Steps:
         With `gradients`, a backward may yet show that it trained.
         """
         track = self._track
-        if self._paused and self._step is not None and not track.calls:
-            self._forward_in_pause(trains)
+        if self._pause is not None and self._step is not None and not track.calls:
+            self._forward_in_pause(self._pause, trains)
         if trains:
             self._after_backward = False
         if track.step is None:
-            if self._step is not None and (trains or not self._paused):
+            if self._step is not None and (trains or self._pause is None):
                 self.finish()
             if trains and not self._delimited():
                 self._begin()
@@ -183,7 +168,7 @@ class Steps:
         """Gradients were cleared: after a backward, the update was skipped."""
         last = self._last_call
         if self._after_backward and not self._track.calls:
-            self._paused = False
+            self._pause = None
             if last is not None:
                 self._end_provisionally(last.ended)
 
@@ -197,7 +182,7 @@ class Steps:
         if self._explicit or self._delimited():
             return None
         self.finish()
-        self._paused = False
+        self._pause = None
         step = self._begin(iteration)
         self._explicit = True
         return step
@@ -214,7 +199,7 @@ class Steps:
             step = None
         else:
             self.finish()
-            self._paused = False
+            self._pause = None
             step = self._open_step(iteration, Flag.DETACHED)
         if step is not None:
             self._tokens[step.span] = user_step.set(step)
@@ -243,7 +228,7 @@ class Steps:
             step.ended = time or (last.ended if last else monotonic_ns())
             track.write_end(step, step.ended, error)
         else:
-            self._write_end(step, 0)
+            self._records.confirm_end(step)
         if self._fetches.waiting:
             self._fetches.forget_before(step.ended)
         step.step = step.inside = None  # so that it needs no garbage collection
@@ -257,18 +242,20 @@ class Steps:
         if scope.span_type == _DATA:
             if error is not None:
                 ran_out = not describe_error(error)
-                if ran_out and self._pause() and scope.up is self._step:
+                if ran_out and self._leave_off() and scope.up is self._step:
                     scope.up = None
                 self._fetches.failed(scope, ran_out)
-                if self._paused and not ran_out and not self._inferences:
+                if self._pause is not None and not ran_out and not self._pause.inferences:
                     self._reopen()  # to fail with it
         elif self._track.step is not None:
             self._last_call = scope
         if self._track.step is None:
-            self.watching = self._paused and self._step is not None
-            if self.watching and scope.span_type in (_DATA, _FORWARD, SpanType.CALL):
-                self._end_if_idle(scope.start)
-                self._busy_until = scope.ended
+            pause = None if self._step is None else self._pause
+            self.watching = pause is not None
+            if pause is not None and scope.span_type in (_DATA, _FORWARD, SpanType.CALL):
+                if pause.has_lapsed(scope.start):
+                    self.finish()
+                pause.busy_until = scope.ended
         elif self._explicit:
             return
         elif error is not None and describe_error(error):
@@ -276,34 +263,27 @@ class Steps:
         elif self._updated:
             self._end_provisionally(scope.ended)
 
-    def _pause(self) -> bool:
+    def _leave_off(self) -> bool:
         """A loader has run out, or is starting. Gives whether that has paused a step."""
         track, last = self._track, self._last_call
         if track.step is None or last is None or track.calls or self._explicit:
             return False
         self._end_provisionally(last.ended)
-        self._paused, self._busy_until, self._inferences = True, last.ended, 0
+        self._pause = Pause(last.ended)
         return True
 
-    def _end_if_idle(self, now: int) -> None:
-        step = self._step
-        if step is not None and (now - self._busy_until >= GAP_NS or now - step.ended >= HELD_NS):
-            self.finish()
-
-    def _forward_in_pause(self, trains: bool) -> None:
-        """Frozen models run on one batch before training goes on. An evaluation takes another."""
-        self._end_if_idle(monotonic_ns())
-        evaluates = self._inferences >= (1 if self._fetches.waiting else FROZEN_CALLS)
-        if self._delimited() or (evaluates and not trains):
+    def _forward_in_pause(self, pause: Pause, trains: bool) -> None:
+        evaluates = not trains and pause.evaluates(bool(self._fetches.waiting))
+        if evaluates or pause.has_lapsed(monotonic_ns()) or self._delimited():
             self.finish()
         elif trains:
             self._reopen()
-        self._inferences += 1
+        pause.inferences += 1
 
     def _reopen(self) -> None:
         track, step = self._track, self._step
         if step is not None:
-            step.ended, track.step, self.watching, self._paused = 0, step, True, False
+            step.ended, track.step, self.watching, self._pause = 0, step, True, None
             if step.written:
                 track.buffer.end(OPEN, step.span)
             for fetch in self._fetches.take():
@@ -313,65 +293,25 @@ class Steps:
     def _join(self, same_step: bool, after_calls: bool) -> None:
         """With `after_calls`, the inference calls just made were a new step's forward."""
         track, step = self._track, self._step
-        goes_on = step is not None and (same_step or self._paused)
+        goes_on = step is not None and (same_step or self._pause is not None)
         if track.step is not None:
             self._fetches.clear()
         elif step is not None and goes_on and monotonic_ns() - step.ended < HELD_NS:
             self._reopen()
         elif not self._delimited():
-            self._paused |= goes_on
+            if step is not None and goes_on:
+                self._pause = Pause(step.ended)
             self.finish()
             self._begin(None, self._fetches.calls_began() if after_calls and not track.calls else 0)
 
     def _open_step(self, iteration: int | None, flags: int = 0, start: int = 0) -> Scope:
         track = self._track
-        recorder = track.recorder
         if not self._searched:  # after this, the sampler's searches are soon enough
             self._searched = True
             self._allocators.search()
-        recorder.boundary(track, step=True)
-        fetches = self._fetches.take()
-        step = Scope()
-        if self._paused:
-            step.span, step.parent, self._paused = recorder.new_span(), 0, False
-            step.trace = new_trace_id()
-        else:
-            self._iteration = recorder.number_step(step, iteration)
-        step.track, step.span_type, step.ended, step.step = track, _STEP, 0, step
-        step.flags = flags | _FOLLOWER if step.parent else flags
-        step.up = step.previous = step.token = None
-        step.allocated_before = _UNKNOWN if self._allocators.sources else None
-        first = fetches[0] if fetches else None
-        step.start = step.read_at = (start or monotonic_ns()) if first is None else first.start
-        try:
-            self._write_begin(step, self._iteration, fetches)
-        except BaseException as error:  # nobody else has it yet, to end it
-            step.written = True
-            track.write_end(step, monotonic_ns(), error)
-            raise
-        return step
-
-    def _write_begin(self, step: Scope, iteration: int, fetches: list[Scope]) -> None:
-        track = self._track
-        known = lookup(track.strings, "step")
-        name = track.strings["step"] if known is None else known
-        step.written = track.buffer.write(
-            _BEGIN_STEP | step.flags << 16 | name,
-            step.start,
-            step.span,
-            step.parent,
-            step.trace_high,
-            step.trace_low,
-            track.thread,
-        )
-        if step.written:
-            track.buffer.write(_NOTE, iteration, step.span)
-        step.outer = step.inside = outer = track.recorder.current_span()
-        if outer is not None:
-            step.link(outer)
-        for fetch in fetches:
-            if fetch.parent or step.flags & _DETACHED:  # otherwise, the step encloses it
-                fetch.move(step.span, 0)
+        track.recorder.boundary(track, step=True)
+        resumes, self._pause = self._pause is not None, None
+        return self._records.begin(iteration, resumes, flags, start, self._fetches.take())
 
     def _begin(self, iteration: int | None = None, start: int = 0) -> Scope:
         step = self._track.step = self._step = self._open_step(iteration, 0, start)
@@ -386,13 +326,4 @@ class Steps:
         if step is None or self._explicit:
             return
         track.step, step.ended, self._updated = None, time, False
-        self._memory = track.memory_words(step)
-        self._write_end(step, _PROVISIONAL)
-
-    def _write_end(self, step: Scope, flags: int) -> None:
-        """With the memory that was read when it provisionally ended."""
-        buffer = self._track.buffer
-        if step.written and self._memory is _NO_MEMORY:
-            buffer.end(step.ended, step.span, flags)
-        elif step.written:
-            buffer.end_in_full(_END | flags << 16, step.ended, step.span, self._memory)
+        self._records.end_provisionally(step)
