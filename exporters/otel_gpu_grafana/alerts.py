@@ -42,6 +42,15 @@ def _steady_rise(metric: Metric, minutes: int, windows: int) -> str:
     )
 
 
+def _rate_by_rank(metric: Metric, minutes: int) -> str:
+    return f"sum by (job, {RUN}, {RANK}) (rate({name(metric)}[{minutes}m]))"
+
+
+def _waiting_share(minutes: int) -> str:
+    observed = _rate_by_rank(m.COLLECTIVE_OBSERVED, minutes)
+    return f"{_rate_by_rank(m.COLLECTIVE_WAIT, minutes)} / ({observed} > 0)"
+
+
 _RUN = f"{_the('job')}, run {_the(a.RUN_ID)}"
 _PROCESS = f"{_RUN}{{{{ with $labels.{RANK} }}}}, rank {{{{ . }}}}{{{{ end }}}}"
 _DEVICE = f"GPU {_the(a.DEVICE_INDEX)} of {_PROCESS}"
@@ -52,11 +61,9 @@ _SECONDS_LEFT = f"({name(m.CAPACITY)} - {_PEAK}) / ({_steady_rise(m.ALLOCATED, 5
 # batches of varying size can lift the floor by chance.
 _PEAK_IS_RISING = f"{_steady_rise(m.PEAK, 5, 3)} > 0"
 
-_WAITED, _OBSERVED = (
-    f"sum by (job, {RUN}, {RANK}) (rate({name(metric)}[5m]))"
-    for metric in (m.COLLECTIVE_WAIT, m.COLLECTIVE_OBSERVED)
-)
-_WAIT = f"({_WAITED} / ({_OBSERVED} > 0))"
+# Sampled capture may rest for longer than five minutes, and than the alert has to last.
+_RESTING = f"{_rate_by_rank(m.COLLECTIVE_OBSERVED, 5)} == 0"
+_WAIT = f"({_waiting_share(5)} or ({_waiting_share(20)} and {_RESTING}))"
 # Not the median, which with two ranks lies halfway to the straggler.
 _USUAL_WAIT = f"quantile by (job, {RUN}) (0.75, {_WAIT})"
 _EACH_RANK = f"on (job, {RUN}) group_right ()"

@@ -64,6 +64,19 @@ def waits(*shares, sampled=()):
     ]
 
 
+def windows(share, minutes, until=MINUTES):
+    """Two ranks that are captured once in so many minutes. The second waits `share(minute)`."""
+
+    def total(each):
+        return lambda t: sum(map(each, range(0, int(t) + 1, minutes))) if t <= until else None
+
+    return [
+        series(metric, total(each), dl_rank=rank)
+        for rank, waited in (("0", lambda t: 0), ("1", lambda t: 8 * share(t)))
+        for metric, each in ((m.COLLECTIVE_WAIT, waited), (m.COLLECTIVE_OBSERVED, lambda t: 8))
+    ]
+
+
 def xids(value):
     return [series(hw.XIDS, value, hw_id="GPU-1", gpu_xid="79")]
 
@@ -105,6 +118,14 @@ FAULTS = {
         waits(0, 0.4),
         {"GpuStraggler": "Others spend 30% of their time waiting for train, run r, rank 0"},
     ),
+    **{
+        f"straggler that is captured once in {minutes} minutes": (
+            windows(lambda t: 0.4, minutes),
+            {"GpuStraggler": "Others spend 30% of their time waiting for train, run r, rank 0"},
+        )
+        for minutes in (9, 17)
+    },
+    "straggler that has ended": (windows(lambda t: 0.4, 9, until=54), {}),
     "stall": (
         [series(m.STALLED, lambda t: max(0, t - 50) * 60, dl_rank=rank) for rank in "01"],
         {"GpuJobStalled": "train, run r has made no progress for 10m 0s"},
@@ -130,6 +151,7 @@ FAULTS = {
 
 # Nothing may fire at any minute of these.
 HEALTHY = {
+    "one unlucky window": windows(lambda t: 0.9 * (t == 27), 9),
     "full but steady": gpu(lambda t: 60 * GIB - MIB),
     # Forty devices at a time, which is what promtool's limit on samples allows.
     **{
