@@ -318,7 +318,8 @@ def launching() -> Facts:
     torch = load_torch()
     train, end = trainer(torch, *network(torch, 64, 24)), time.monotonic() + 75 * (not REHEARSAL)
     train(1)
-    while time.monotonic() < end:
+    # A window begins every 64 s on the wall clock, if not oftener, and a minute could miss it.
+    while time.monotonic() < end or not (REHEARSAL or 3 < time.time() % 64 < 57):
         train(10)
     return {}
 
