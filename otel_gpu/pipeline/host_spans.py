@@ -112,6 +112,7 @@ def host_spans(
     # Where records are missing, a total is a lower bound, and one of zero says nothing.
     covered &= ~totals.incomplete[rows] | (totals.busy[rows] > 0)
     counted = covered & ~totals.uncounted[rows]
+    counted &= ~totals.incomplete[rows] | (totals.kernels[rows] > 0)
     both = (scopes.allocated != UNKNOWN) & (scopes.allocated_before != UNKNOWN)
     numbers = {
         names.ITERATION: np.where(is_step, scopes.number, UNKNOWN),

@@ -17,8 +17,8 @@ from otel_gpu.table import Ints, Strings
 # Bounds for programs that rename without end, or never reuse a thread or a stream.
 _MAX_RENAMES = 256
 _MAX_KEYS = 8192
-# The legacy default stream, as ROCm and CUPTI number it.
-_DEFAULT_STREAMS = (0, 7)
+# The legacy default stream is 0, except to CUPTI.
+_CUPTI_DEFAULT_STREAM = 7
 
 
 def stream_keys(devices: NDArray[np.int32], streams: Ints) -> Ints:
@@ -95,6 +95,7 @@ class Naming:
             return ""
         if carried["collectives"] > carried["compute"]:
             return "collectives"
-        if key & 0xFFFFFFFF in _DEFAULT_STREAMS:
+        stream, vendor = key & 0xFFFFFFFF, self.devices.get(key >> 32, Device()).vendor
+        if stream == 0 or (stream == _CUPTI_DEFAULT_STREAM and vendor in (None, "", "NVIDIA")):
             return "default"
         return "compute" if carried["compute"] else "copies"

@@ -53,7 +53,7 @@ def add_up(release: Release, coverage: Coverage) -> Totals:
     covered, sampled, lossy = coverage.of(scopes.start, scopes.end)
     if len(work) and not release.knows_launches:
         covered[:] = False
-    covered |= scopes.type == SpanType.GROUP
+    covered |= (scopes.type == SpanType.GROUP) & (busy + kernels > 0)
     # A range that ends on another thread, or spans awaits, may have launched more than we know.
     covered &= (scopes.flags & Flag.DETACHED == 0) | (busy + scopes.busy > 0)
     missing = lossy | (scopes.flags & Flag.CUT_SHORT != 0) | release.unanswered

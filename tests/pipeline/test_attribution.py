@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from otel_gpu.batch import Capture, Mark, Name
+from otel_gpu.batch import Capture, Device, Mark, Name
 from otel_gpu.kinds import OPEN, CaptureState, Flag, LaunchKind, NameKind, SpanType
 from tests.support.scenario import MAIN, MS, SECOND, US, WORKER, Run, Script, to_batch, union
 
@@ -224,6 +224,37 @@ def test_names_hold_from_their_time_and_the_first_covers_what_came_before():
     assert {k["gpu.device.global_id"] for k in kernels} == {5}
     assert telemetry.of_type("group")[0].events == [("a mark", {})]
     assert not telemetry.undeclared()
+
+
+@pytest.mark.parametrize(
+    ("vendor", "default"), [(None, [0, 7]), ("NVIDIA", [0, 7]), ("AMD", [0]), ("Intel", [0])]
+)
+def test_stream_seven_is_the_default_one_only_to_cupti(vendor, default):
+    script = Script()
+    for stream in (0, 7, 8):
+        script.kernel("any", stream * MS, stream=stream, device=1)
+    run, batch = Run(), script.take()
+    batch.devices[1] = Device(vendor=vendor)
+    run.pipeline.add(batch)
+    kernels = run.finish().of_type("kernel")
+    assert [k["gpu.stream.id"] for k in kernels if k["gpu.stream.name"] == "default"] == default
+
+
+def test_a_group_has_no_totals_where_no_device_was_recorded():
+    script = Script(captured=False)
+    script.add("marks", Mark(MS, MAIN, "a mark"))
+    [group] = Run().finish(script).of_type("group")
+    assert not group.attributes.keys() & {"gpu.kernel.count", "gpu.busy_ns"}
+
+
+def test_a_span_that_lacks_records_never_counts_zero_kernels():
+    script = Script()
+    script.scope(SpanType.RANGE, "partial", MS, 9 * MS)
+    script.kernel("copy", 2 * MS, type=SpanType.MEMCPY)
+    script.launch(3 * MS)
+    [span] = Run().finish(script).of_type("range")
+    assert (span["gpu.capture.incomplete"], span["gpu.busy_ns"]) == (True, US)
+    assert "gpu.kernel.count" not in span.attributes
 
 
 def test_parents_that_form_a_cycle_and_impossible_times_do_no_harm():
