@@ -6,6 +6,7 @@ import functools
 from importlib.metadata import EntryPoint, EntryPoints, entry_points
 from typing import Any
 
+from otel_gpu import forks
 from otel_gpu.errors import UserError, report_fault
 
 # Named after the module to wait for: `install(recorder, patches)`, run in the job.
@@ -36,7 +37,8 @@ def targets(group: str) -> dict[str, str]:
 def load(group: str, name: str) -> Any:
     if name not in _installed(group):
         raise UserError(f"the {name} plug-in is missing: reinstall otel-gpu", status=1)
-    return _installed(group)[name].load()
+    with forks.held_off():
+        return _installed(group)[name].load()
 
 
 def load_all(group: str) -> dict[str, Any]:

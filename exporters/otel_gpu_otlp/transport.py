@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from otel_gpu import __version__
+from otel_gpu import __version__, forks
 from otel_gpu.errors import UserError
 from otel_gpu_otlp.endpoint import Endpoint
 
@@ -96,9 +96,11 @@ def connect(endpoint: Endpoint) -> Transport:
     """Each library is slow to import, so only the one in use is."""
     if endpoint.options.protocol == "grpc":
         _prepare_for_grpc()
-        from otel_gpu_otlp.grpc_transport import GrpcTransport
+        with forks.held_off():
+            from otel_gpu_otlp.grpc_transport import GrpcTransport
 
         return GrpcTransport(endpoint)
-    from otel_gpu_otlp.http_transport import HttpTransport
+    with forks.held_off():
+        from otel_gpu_otlp.http_transport import HttpTransport
 
     return HttpTransport(endpoint)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import os
 import threading
 import time
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from opentelemetry.trace import NoOpTracerProvider
 
 import otel_gpu
+from otel_gpu import forks
 from otel_gpu.conventions import attributes as names
 from otel_gpu.conventions import events, metrics
 from otel_gpu.conventions.registry import Metric
@@ -50,9 +50,9 @@ def open_destination(outlet: Outlet) -> Destination | None:
 def _logs_api() -> ModuleType:
     """Its first name now warns that it is deprecated."""
     try:
-        return importlib.import_module("opentelemetry.logs")
+        return forks.import_module("opentelemetry.logs")
     except ImportError:
-        return importlib.import_module("opentelemetry._logs")
+        return forks.import_module("opentelemetry._logs")
 
 
 def _burst() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from otel_gpu import ranks
+from otel_gpu import forks, ranks
 from otel_gpu.errors import warn_once
 from otel_gpu.health.watch import HealthWatch
 from otel_gpu.hosting.in_process_outlet import AppOutlet
@@ -29,6 +30,8 @@ from otel_gpu.settings import Settings
 _SDK_SECONDS = 30.0
 # For what no deadline cuts short, such as writing the report.
 _CLOSING_SECONDS = 30.0
+# The pipeline's thread would import these on first use, when the job might be forking.
+_NEEDED_LATER = ("numpy.ma", "pycxxfilt")
 
 # A forked child's copies: collecting them would flush the parent's buffers a second time.
 _abandoned: list[Delivery] = []
@@ -78,6 +81,9 @@ class Delivery:
             inherited_instance=inherited_instance,
         )
         self._stopping: list[Sheltered] = []  # only the first runs, whichever thread added it
+        for module in _NEEDED_LATER:
+            with contextlib.suppress(ImportError):
+                forks.import_module(module)
         tidy(settings)
         self._journal = Journal.create_at(Path(config.folder))
         try:

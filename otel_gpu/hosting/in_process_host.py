@@ -11,13 +11,13 @@ import shutil
 import sys
 import threading
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from otel_gpu import forks
 from otel_gpu.errors import (
     Guarding,
-    Tolerating,
     UserError,
     is_interruption,
     report_fault,
@@ -38,8 +38,6 @@ if TYPE_CHECKING:
 _LOOK_SECONDS = 1.0
 # If starting takes longer, the job goes on, and its records wait in the journal.
 _START_SECONDS = 10.0
-# How long exit and fork wait for a start. One that needs a lock of theirs would never end.
-_PATIENCE_SECONDS = 30.0
 
 
 def _settings() -> Settings:
@@ -163,7 +161,7 @@ class Host:
         return self._delivery is not None
 
     def _begin(self) -> None:
-        with _between_starts() as alone:
+        with forks.held_off() as alone:
             if not alone or self._delivery is not None or self._ended.is_set():
                 return
             try:
@@ -195,7 +193,7 @@ class Host:
         flushes.prepare(self._recorder)
         self._notice_captured()
         if self._beginning:
-            with _between_starts():
+            with forks.held_off():
                 pass
         if (delivery := self._delivery) is not None:
             delivery.flush()
@@ -228,7 +226,7 @@ class Host:
 
     def _finish(self) -> None:
         self._notice_captured()
-        with _between_starts() as settled:
+        with forks.held_off() as settled:
             self._ended.set()
         if (delivery := self._delivery) is not None:
             if delivery.stop():
@@ -269,34 +267,3 @@ class Host:
         for name in list(self._captures):
             self._stop_capture(name)
             self._start_capture(name)
-
-
-# Starting imports modules, and a child forked half-way through an import can never finish it.
-_starting = threading.RLock()
-
-
-def _lock() -> bool:
-    if not (held := _starting.acquire(timeout=_PATIENCE_SECONDS)):
-        warn_once("starting", "gave up waiting for delivery to start; the journal is kept")
-    return held
-
-
-def _unlock() -> None:
-    with Tolerating(RuntimeError):  # the wait for it ran out, or was interrupted
-        _starting.release()
-
-
-@contextlib.contextmanager
-def _between_starts() -> Iterator[bool]:
-    try:
-        yield _lock()
-    finally:
-        _unlock()
-
-
-def _unlock_in_child() -> None:
-    global _starting
-    _starting = threading.RLock()
-
-
-os.register_at_fork(before=_lock, after_in_parent=_unlock, after_in_child=_unlock_in_child)
