@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple
 
 import jax
 
-from otel_gpu.conventions.xla import NEW_FUNCTION
+from otel_gpu.conventions.xla import MOVED, NEW_FUNCTION, REMESHED, STATIC
 
 _MAX_FUNCTIONS: Final = 1024
 _MAX_SIGNATURES: Final = 4096
@@ -51,11 +51,11 @@ def _listed(option: Any) -> list[Any]:
 def _static(value: Any) -> str:
     """Only numbers are spelled out: other values may be large, or private."""
     if type(value) in _SHOWN:
-        return f"static {value}"
+        return f"{STATIC} {value}"
     try:
-        return f"static {type(value).__name__} #{hash(value) & 0xFFFFFF:06x}"
+        return f"{STATIC} {type(value).__name__} #{hash(value) & 0xFFFFFF:06x}"
     except TypeError:
-        return f"static {type(value).__name__}"
+        return f"{STATIC} {type(value).__name__}"
 
 
 def _leaf(leaf: Any) -> _Argument:
@@ -107,9 +107,9 @@ def _changes(old: _Signature, new: _Signature) -> Iterator[str]:
         elif before.kind != after.kind:
             yield f"{path} changed from {before.kind} to {after.kind}"
         elif before.place != after.place:
-            yield f"{path} moved from {before.place} to {after.place}"
+            yield f"{path} {MOVED} {before.place} to {after.place}"
         elif before != after:
-            yield f"{path} changed its mesh or memory"
+            yield f"{path} {REMESHED}"
     yield from (f"{path} is gone" for path in old.arguments if path not in new.arguments)
 
 

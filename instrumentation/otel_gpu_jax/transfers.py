@@ -10,6 +10,7 @@ from typing import Any, Final
 import jax
 
 from otel_gpu.conventions import attributes
+from otel_gpu.conventions.xla import WAITS
 from otel_gpu.errors import Tolerating
 from otel_gpu.job.patches import Patches
 from otel_gpu.journal.format import Record
@@ -84,10 +85,8 @@ class Transfers:
         self._compiles = compiles
         self._inside = _Inside()
 
-    def _recorded(
-        self, original: Any, name: str, describe: Describe | None, waits: bool
-    ) -> Callable[..., Any]:
-        gate, inside = self._gate, self._inside
+    def _recorded(self, original: Any, name: str, describe: Describe | None) -> Callable[..., Any]:
+        gate, inside, waits = self._gate, self._inside, name in WAITS
 
         def recorded(*args: Any, **kwargs: Any) -> Any:
             track = None if inside.transfer else gate.track()
@@ -115,28 +114,28 @@ class Transfers:
         return recorded
 
     def hook_functions(self, patches: Patches) -> None:
-        for name, describe, waits in (
-            ("device_put", _upload, False),
-            ("make_array_from_process_local_data", None, False),
-            ("make_array_from_callback", None, False),
-            ("device_get", _download, True),
-            ("block_until_ready", None, True),
-            ("effects_barrier", None, True),
+        for name, describe in (
+            ("device_put", _upload),
+            ("make_array_from_process_local_data", None),
+            ("make_array_from_callback", None),
+            ("device_get", _download),
+            ("block_until_ready", None),
+            ("effects_barrier", None),
         ):
             if name in vars(jax):
-                recorded = self._recorded(vars(jax)[name], name, describe, waits)
+                recorded = self._recorded(vars(jax)[name], name, describe)
                 replace_function(patches, jax, name, recorded)
 
     def hook_waiting(self, patches: Patches) -> None:
         original = Array.block_until_ready
-        recorded = self._recorded(original, "block_until_ready", None, True)
+        recorded = self._recorded(original, "block_until_ready", None)
         recorded.__name__, recorded.__doc__ = "block_until_ready", original.__doc__
         patches.replace(Array, "block_until_ready", recorded)
 
     def hook_fetching(self, patches: Patches) -> None:
         """`float(loss)` waits for the device as surely as `block_until_ready` does."""
         original = vars(Array)[internals.HOST_VALUE].fget
-        recorded = self._recorded(original, "device_get", _download, True)
+        recorded = self._recorded(original, "device_get", _download)
 
         def fetch(array: Any) -> Any:
             return original(array) if internals.is_on_host(array) else recorded(array)

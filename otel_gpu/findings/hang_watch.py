@@ -55,10 +55,15 @@ def _serving(states: Sequence[RankState], positions: Sequence[Position]) -> bool
     )
 
 
-def _device_is_stuck(each: ProcessPipeline, before: int) -> bool:
-    """Whether work that was launched before a time has not ended, in a process that trains."""
+def _is_blocked(each: ProcessPipeline, where: Position) -> bool:
+    """Whether a loop is waiting for its device. In JAX, that may be all that is open."""
+    return where.awaits_device and each.inspector.progress.waits_often
+
+
+def _device_is_stuck(each: ProcessPipeline, where: Position, before: int) -> bool:
+    """Whether work that was launched before a time, and should end, has not."""
     trains = each.inspector.progress.iteration is not None  # a server may keep a kernel running
-    return trains and each.timeline.coverage.stuck_since() < before
+    return (trains or _is_blocked(each, where)) and each.timeline.coverage.stuck_since() < before
 
 
 def _wake(members: list[ProcessPipeline], stalled: int, threshold: int, now: int) -> int:
@@ -105,17 +110,19 @@ class HangWatch:
         positions = [position(e.timeline.held.scopes, e.timeline.strings.values) for e in members]
         states = list(map(state_of, members, positions))
         excused = any(where.patient for where in positions) and now - latest < _PATIENCE_NS
-        if excused or _serving(states, positions):
+        blocked = any(map(_is_blocked, members, positions))
+        if excused or (_serving(states, positions) and not blocked):
             return 0
         world_size = members[0].process.world_size or 1
         threshold = self._threshold(members, positions, len(members) + len(gone) >= world_size)
         # On a GPU, the host hangs wherever it next synchronises, which is often between steps.
-        stuck = any(_device_is_stuck(each, now - threshold // 2) for each in members)
+        places = zip(members, positions, strict=True)
+        stuck = any(_device_is_stuck(each, where, now - threshold // 2) for each, where in places)
         between = not (stuck or any(where.working for where in positions) or out_of_step(states))
         if between:
             progress = [each.inspector.progress for each in members]
             in_loop = all(p.after_optimizer and (p.fetches or world_size > 1) for p in progress)
-            if gone or not in_loop:
+            if not blocked and (gone or not in_loop):
                 return 0
             threshold *= _BETWEEN_TIMES
         threshold = _wake(members, stalled, threshold, now)
@@ -135,6 +142,8 @@ class HangWatch:
         warm = any(each.inspector.progress.warmed_up for each in members)
         if not steps or (not warm and any(where.in_data or where.root >= 0 for where in positions)):
             return _HANG_BEFORE_STEPS_NS
+        if any(map(_is_blocked, members, positions)):
+            steps += [each.inspector.progress.longest_wait for each in members]
         return max(_HANG_TIMES * max(steps), _HANG_FLOOR_NS * (1 if all_seen else _UNSEEN_TIMES))
 
 

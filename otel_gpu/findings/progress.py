@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from otel_gpu.arrays import factorize, least_by, most_by
-from otel_gpu.batch import Batch, Scopes
+from otel_gpu.batch import Batch, Launches, Scopes
 from otel_gpu.conventions import attributes as names
+from otel_gpu.conventions.xla import WAITS
 from otel_gpu.kinds import OPEN, UNKNOWN, Flag, SpanType
 from otel_gpu.output.steps import StepRows
 from otel_gpu.pipeline.coverage import Coverage
@@ -35,6 +36,7 @@ class Position:
     patient: bool = False  # compiling, saving or loading
     waiting: bool = False  # in a collective, or a backward that has them
     in_data: bool = False
+    awaits_device: bool = False
     bare_collective: str = ""  # the name of one that is in no step or call
 
     def describe(self) -> str:
@@ -54,14 +56,16 @@ def position(scopes: Scopes, strings: list[str]) -> Position:
     bare = doing == [SpanType.COLLECTIVE]
     shared = (types == SpanType.BACKWARD) & (scopes.number[rows] != UNKNOWN)
     steps = rows[types == SpanType.STEP]
+    open_names = [strings[name] for name in scopes.name[rows].tolist()]
     return Position(
-        names=[strings[name] for name in scopes.name[rows].tolist()],
+        names=open_names,
         span=int(scopes.span[rows[-1]]),
         root=int(steps[-1]) if len(steps) else -1,
         working=bool(doing),
         patient=SpanType.COMPILE in doing or SpanType.CHECKPOINT in doing,
         waiting=SpanType.COLLECTIVE in doing or bool(shared.any()),
         in_data=SpanType.DATA in doing,
+        awaits_device=any(name in WAITS for name in open_names),
         bare_collective=strings[scopes.name[active[0]]] if bare else "",
     )
 
@@ -79,7 +83,8 @@ class Progress:
         self._kernels: collections.deque[tuple[int, str]] = collections.deque(maxlen=_LAST_KERNELS)
         self.longest_step: int | None = None  # without compiling and saving
         self.warmed_up = False  # by a step, or by more calls than a sanity check makes
-        self._calls = 0
+        self._calls = self._waits = 0
+        self.longest_wait = 0
 
     def observe(self, batch: Batch, grouped: Grouped, held: Scopes) -> None:
         work = grouped.work
@@ -133,6 +138,15 @@ class Progress:
         self.openings[key] = min(self.openings.get(key, count), count)
         if len(self.openings) > _MAX_OPENINGS:
             del self.openings[next(iter(self.openings))]
+
+    def add_waits(self, waits: Launches) -> None:
+        self._waits += len(waits)
+        self.longest_wait = int((waits.end - waits.start).max(initial=self.longest_wait))
+
+    @property
+    def waits_often(self) -> bool:
+        """Unlike a program that does all its training in one jitted call."""
+        return self._waits >= _WARM_CALLS
 
     def add_steps(self, steps: StepRows) -> None:
         if len(steps):

@@ -6,7 +6,7 @@ import numpy as np
 
 from otel_gpu.conventions import attributes as names
 from otel_gpu.conventions import findings as evidence
-from otel_gpu.conventions.xla import NEW_FUNCTION
+from otel_gpu.conventions.xla import MOVED, NEW_FUNCTION, REMESHED, STATIC
 from otel_gpu.findings import words
 from otel_gpu.findings.review import Found, Review
 from otel_gpu.kinds import SpanType
@@ -14,8 +14,20 @@ from otel_gpu.kinds import SpanType
 # One recompilation makes shapes dynamic, and another serves evaluation.
 _TOO_MANY = 3
 _MAX_FUNCTIONS = 1024
-_FIX_SHAPES = "Pad inputs to a few fixed shapes, or mark what varies as dynamic."
-_JIT_ONCE = "Jit it once and keep the result, and pass what varies as an argument."
+
+
+def _advice(reason: str) -> str:
+    first = reason.partition("; ")[0]
+    if first.startswith(NEW_FUNCTION):
+        return "Jit it once and keep the result, and pass what varies as an argument."
+    if f" to {STATIC} " in first:
+        return "Make that argument an ordinary one, or keep it to a few values."
+    if f" {MOVED} " in first or first.endswith(REMESHED):
+        return "Put its arguments on the same devices, sharded the same way, for every call."
+    return (
+        "Pad inputs to a few fixed shapes, or mark what varies as dynamic. "
+        "If this is the warm-up of such shapes, all is well."
+    )
 
 
 class Recompiles:
@@ -40,7 +52,7 @@ class Recompiles:
                     "recompile",
                     f"{function} has been recompiled {count} times, for {words.duration(time)} "
                     f"in all. The last reason: {str(reason)[:300].rstrip('.')}.",
-                    _JIT_ONCE if str(reason).startswith(NEW_FUNCTION) else _FIX_SHAPES,
+                    _advice(str(reason)),
                     int(scopes.end[row]),
                     {
                         names.COMPILE_FUNCTION: function,

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_gpu.arrays import among, combine, factorize, total_by
-from otel_gpu.batch import Process
 from otel_gpu.conventions import attributes as names
 from otel_gpu.conventions import findings as evidence
 from otel_gpu.findings import words
@@ -115,7 +114,18 @@ def _may_have_waited(step: StepRows, host: _Change, device: _Change | None) -> b
     return host.part == "collective" or (device is None and host.part == "backward")
 
 
-def _finding(name: str, step: StepRows, others: StepRows, process: Process) -> list[Found]:
+def _waiting(review: Review, row: int, excess: float) -> str:
+    """A sentence, if a step's blocking calls took most of the time that it added."""
+    waits = review.release.waits[review.wait_steps() == row]
+    lengths = waits.end - waits.start
+    if not len(waits) or lengths.sum() < excess / 2:
+        return ""
+    call = review.release.strings.values[waits.name[np.argmax(lengths)]]
+    return f" It waited {words.duration(int(lengths.sum()))} for the device, mostly at {call}."
+
+
+def _finding(name: str, review: Review, row: int, others: StepRows) -> list[Found]:
+    step, process = review.figures.steps[row : row + 1], review.process
     host, device = _changes(step, others)
     waited = (process.world_size or 1) > 1 and _may_have_waited(step, host, device)
     # It is the first rank that saves and evaluates while the others wait, which is no fault.
@@ -130,10 +140,12 @@ def _finding(name: str, step: StepRows, others: StepRows, process: Process) -> l
     iteration = None if step.iteration[0] == UNKNOWN else int(step.iteration[0])
     title = name if iteration is None else f"Step {iteration}"
     took, usual = int(_length(step)[0]), int(np.quantile(_length(others), 0.5, method="lower"))
+    # Such calls are no phase, and with no kernels to show, they would pass for the host's work.
+    waiting = _waiting(review, row, took - usual) if device is None and host.part == _OTHER else ""
     found = Found(
         "slow_step",
         f"{title}{on_rank(process)} took {words.duration(took)}, against a usual "
-        f"{words.duration(usual)}: {difference}.",
+        f"{words.duration(usual)}: {difference}.{waiting}",
         _COMPARE_RANKS if waited else _OPEN_IT,
         int(step.end[0]),
         {
@@ -197,4 +209,4 @@ class SlowSteps:
         if not len(slow):
             return []
         worst = int(slow[np.argmax(lengths[slow])])
-        return _finding(sort[0], steps[worst : worst + 1], pool, review.process)
+        return _finding(sort[0], review, int(rows[worst]), pool)

@@ -133,7 +133,14 @@ def test_recompiling_is_a_finding_only_when_it_goes_on(times, kinds):
 
 @pytest.mark.parametrize(
     ("reason", "advice"),
-    [("x changed from f[1] to f[2]", "Pad"), ("a new function object was jitted; x is new", "Jit")],
+    [
+        ("x changed from f[1] to f[2]", "Pad"),
+        ("a new function object was jitted; x is new", "Jit"),
+        ("power changed from static 2 to static 3", "Mak"),
+        ("x moved from any device to device 2", "Put"),
+        ("x changed its mesh or memory", "Put"),
+        ("x changed from f[1] to f[2]; y moved from device 0 to device 1", "Pad"),
+    ],
 )
 def test_the_advice_on_recompiling_fits_the_reason(reason, advice):
     def step(script, number, start):

@@ -4,7 +4,7 @@ import pytest
 
 from otel_gpu.batch import Capture
 from otel_gpu.findings.crash import Death
-from otel_gpu.kinds import CaptureState, Flag, SpanType
+from otel_gpu.kinds import CaptureState, Flag, LaunchKind, SpanType
 from tests.findings.plays import healthy, ranks, stand_still
 from tests.support.scenario import MS, SECOND, Run, Script
 
@@ -205,6 +205,46 @@ def test_a_kernel_that_never_ends_is_a_hang_though_nothing_is_open(
     stand_still(run, [script] * flushing, 3 * SECOND, 80)
     assert run.kinds() == kinds
     assert all("a kernel that does not end" in finding.message for finding in run.findings)
+
+
+def jax_loop(script, turns, wait=MS):
+    """With no annotations. It ends inside one more wait, and gives the time."""
+    time = SECOND
+    for turn in range(turns + 1):
+        script.scope(SpanType.CALL, "train", time, time + MS)
+        end = time + MS + wait if turn < turns else None
+        script.scope(SpanType.RANGE, "block_until_ready", time + MS, end)
+        if end:
+            script.launch(time + MS, kind=LaunchKind.WAIT, end=end, name="block_until_ready")
+            time = end + MS
+    return time + SECOND
+
+
+@pytest.mark.parametrize(
+    ("turns", "wait", "quiet", "kinds"),
+    [
+        (20, MS, 590, ["hang"]),
+        (20, 20 * SECOND, 1990, ["hang"]),
+        (2, MS, 3000, []),  # all its training is one call
+    ],
+)
+def test_a_jax_loop_is_hung_in_a_wait_far_longer_than_its_others(turns, wait, quiet, kinds):
+    run, script = Run(), Script(captured=False)
+    end = jax_loop(script, turns, wait)
+    stand_still(run, [script], end, quiet)
+    assert run.findings == []
+    stand_still(run, [script], end + quiet * SECOND, 60)
+    assert run.kinds() == kinds
+    assert all("the job is in block_until_ready" in each.message for each in run.findings)
+
+
+def test_a_jax_loop_that_waits_for_a_kernel_that_never_ends_is_hung_sooner():
+    run, script = Run(), Script()
+    end = jax_loop(script, 20)
+    run.feed(script, now=end)
+    stand_still(run, [], end + SECOND, 80)
+    [finding] = run.findings
+    assert "a kernel that does not end" in finding.message
 
 
 def test_with_nccl_a_collective_that_lacks_a_rank_is_a_hang_though_nothing_is_open():

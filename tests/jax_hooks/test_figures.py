@@ -105,3 +105,44 @@ def test_a_long_trace_for_the_same_arguments_is_no_hang(tmp_path):
     telemetry = run_script(SLOW_TO_TRACE, tmp_path, FOUR | {"OTEL_GPU_HANG_SECONDS": "5"}).telemetry
     assert len(telemetry.named("compile large")) == 2
     assert not telemetry.findings("hang")
+
+
+LOOP = """
+import jax
+
+@jax.jit
+def train(x, turns):
+    return jax.lax.fori_loop(0, turns, lambda _, x: jax.numpy.tanh(x @ x), x)
+
+x = jax.numpy.ones((300, 300))
+"""
+STUCK = """
+import os, pathlib, threading, time
+
+def end_once_found():
+    logs = lambda: b"".join(map(pathlib.Path.read_bytes, pathlib.Path().rglob("logs-*.otlp")))
+    end = time.monotonic() + 60
+    while b"is in block_until_ready" not in logs() and time.monotonic() < end:
+        time.sleep(0.1)
+    os._exit(0)
+
+threading.Thread(target=end_once_found).start()
+for turns in [1] * 20 + [2**31 - 1]:
+    train(x, turns).block_until_ready()
+"""
+SLOW = """
+for number, turns in enumerate([1] * 20 + [4000]):
+    with jax.profiler.StepTraceAnnotation("train", step_num=number):
+        train(x, turns).block_until_ready()
+"""
+
+
+def test_a_loop_with_no_annotations_that_is_stuck_in_a_wait_is_hung(tmp_path):
+    env = {"OTEL_GPU_HANG_SECONDS": "0.3", "OTEL_GPU_OUT": "kept"}
+    telemetry = run_script(LOOP + STUCK, tmp_path, env).telemetry
+    assert "the job is in block_until_ready" in telemetry.findings("hang")[-1].body
+
+
+def test_a_step_that_is_slow_in_a_wait_says_so(tmp_path):
+    slow = run_script(LOOP + SLOW, tmp_path).telemetry.findings("slow_step")
+    assert any("for the device, mostly at block_until_ready." in each.body for each in slow)
