@@ -137,7 +137,7 @@ class Calls:
         def transform(*args: Any, **options: Any) -> Any:
             made = original(*args, **options)
             if not args and "fun" not in options:
-                return functools.partial(transform, **options)  # `@jit(static_argnums=…)`
+                return lambda fun: transform(fun, **options)  # `@jit(static_argnums=…)`
             return self._stand_in(made, args[0] if args else options["fun"], options, aliases)
 
         replace_function(patches, module, name, transform)

@@ -172,6 +172,8 @@ def interface():
 
 @part
 def keywords():
+    if jax.__version_info__ >= (0, 8, 1):
+        jax.jit(static_argnums=0)(fun=abs).lower(-1)
     with jax.profiler.TraceAnnotation("layer", name="dense", self=1):
         return double(X)
 
