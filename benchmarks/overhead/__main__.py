@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import sys
 from collections.abc import Sequence
@@ -13,8 +14,8 @@ from benchmarks.overhead.estimates import estimate
 from benchmarks.overhead.hosts import Host
 from benchmarks.overhead.training import MODULES, fit
 
-# Our own time is shared among this many, since each has its own layout of code and heap.
-_PROCESSES = 6
+# Our own time is shared among processes, since each has its own layout of code and heap.
+_FEWEST_PROCESSES, _LONGEST_SECONDS = 6, 25
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,15 @@ class _Cost:
         added, margin = estimate([100 * (a / b - 1) for a, b in zip(on, other, strict=True)])
         zero, _ = estimate([100 * (a / b - 1) for a, b in zip(control, off, strict=True)])
         added += 100 * statistics.fmean(report["background"] for report in reports) / step
-        detail = (
-            f"±{margin:.2f}%, control {zero:+.2f}%; {added * step * 1e4:,.0f} µs "
-            f"on {step * 1e3:.1f} ms, {len(on):,} pairs"
-        )
+        among = ""
         if len(reports) > 1:
             each = [cls.of(report, measured=measured, base=base).added for report in reports]
-            detail += f" in {len(each)} processes, of {min(each):.2f}% to {max(each):.2f}%"
+            among = f" in {len(each)} processes, of {min(each):.2f}% to {max(each):.2f}%"
+            margin = max(margin, estimate(each)[1])  # one process's pairs share its luck
+        detail = (
+            f"±{margin:.2f}%, control {zero:+.2f}%; {added * step * 1e4:,.0f} µs "
+            f"on {step * 1e3:.1f} ms, {len(on):,} pairs{among}"
+        )
         return cls(added, margin, detail)
 
     def result(self, measure: str, at_most: float | None = None) -> Result:
@@ -54,12 +57,16 @@ def _run(host: Host, job: Sequence[str], size: tuple[int, int], seconds: float) 
     return hosts.run_checked(host, module, arguments)
 
 
+def _pooled(host: Host, tool: str, size: tuple[int, int], seconds: float) -> _Cost:
+    count = max(_FEWEST_PROCESSES, math.ceil(seconds / _LONGEST_SECONDS))
+    return _Cost.of(*(_run(host, ("job", tool), size, seconds / count) for _ in range(count)))
+
+
 def _beside_peers(
     size: tuple[int, int], label: str, at_most: float, seconds: float, peer_seconds: float
 ) -> list[Result]:
-    job, share = ("job", "tools:OtelGpu"), seconds / _PROCESSES
-    ours = _Cost.of(*(_run(hosts.launcher, job, size, share) for _ in range(_PROCESSES)))
-    uncompiled = _Cost.of(_run(hosts.uncompiled, job, size, 3 * peer_seconds))
+    ours = _pooled(hosts.launcher, "tools:OtelGpu", size, seconds)
+    uncompiled = _Cost.of(_run(hosts.uncompiled, ("job", "tools:OtelGpu"), size, 3 * peer_seconds))
     peers = {
         name: _Cost.of(_run(host, ("job", tool), size, peer_seconds))
         for name, (tool, host) in hosts.PEER_TOOLS.items()
@@ -92,8 +99,8 @@ def measure(scale: float = 1) -> list[Result]:
     hosts.check_set_up()
     short, long = fit(0.003), fit(0.030)
     results = _beside_peers(short, "3 ms", 3, 120 * scale, 4 * scale)
-    report = _run(hosts.with_allocator, ("job", "tools:OtelGpuWithAllocator"), short, 30 * scale)
-    results.append(_Cost.of(report).result("... ours, also reading a simulated allocator", 3))
+    cost = _pooled(hosts.with_allocator, "tools:OtelGpuWithAllocator", short, 60 * scale)
+    results.append(cost.result("... ours, also reading a simulated allocator", 3))
     # Anything shorter leaves an interval as wide as the target.
     results += _beside_peers(long, "30 ms", 0.5, 900 * scale, 15 * scale)
     return results + _afterwards(short, 450 * scale)
