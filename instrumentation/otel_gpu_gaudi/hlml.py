@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from otel_gpu import forks
 from otel_gpu.errors import warn_once
 from otel_gpu.health import series
 from otel_gpu.health.monitor import Device, Failure, Probe, Unavailable, percent, seldom
@@ -117,7 +117,7 @@ def open_monitor(environ: Mapping[str, str]) -> HlmlMonitor:
     if not os.path.exists(LIBRARY):
         raise Unavailable("no HLML library")
     try:
-        hlml = importlib.import_module("pyhlml")
+        hlml = forks.import_module("pyhlml")
     except ImportError:
         raise Unavailable("install habana-pyhlml beside otel-gpu", broken=True) from None
     try:

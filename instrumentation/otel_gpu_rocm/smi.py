@@ -11,9 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from otel_gpu.errors import warn_once
-from otel_gpu.health.monitor import Device, Failure, Probe, Unavailable
-from otel_gpu.health.series import Series
+from otel_gpu.health.monitor import IN_JOB, Device, Failure, Unavailable
 from otel_gpu_rocm.smi_devices import Gpu, visible
 from otel_gpu_rocm.smi_probes import probes_of
 
@@ -21,12 +19,8 @@ _LIBRARY = "libamd_smi.so"
 _PRIVATE_NAME = "_otel_gpu_amdsmi"
 # Values of `amdsmi_status_t`.
 _UNSUPPORTED = (1, 2, 3, 5, 10)  # invalid, unsupported, unimplemented, no symbol, no permission
-_NOT_INITIALISED = 32
 _DRIVER_NOT_LOADED = 34
 _NO_SERIAL = (None, 0, 2**64 - 1)
-_SHUT_DOWN = (
-    "the job has shut AMD SMI down, so device health ends: `otel-gpu run` reads it outside the job"
-)
 
 
 def _loads(library: str) -> bool:
@@ -44,6 +38,9 @@ def _bindings(environ: Mapping[str, str]) -> Any:
     # loading to it where we can: ROCm has two copies of the library, and both together crash.
     if not ((rocm / "lib" / _LIBRARY).exists() or _loads(_LIBRARY)):
         raise Unavailable("no AMD SMI library")
+    # It does not count its users: the job's shutdown would free our handles during a reading.
+    if IN_JOB in environ:
+        raise Unavailable("AMD SMI is not safe inside the job: use `otel-gpu run`", broken=True)
     if "amdsmi" in sys.modules:
         return sys.modules["amdsmi"]
     shipped = rocm / "share" / "amd_smi" / "amdsmi" / "__init__.py"
@@ -66,7 +63,6 @@ def _text(value: object) -> str | None:
 class SmiMonitor:
     def __init__(self, smi: Any, environ: Mapping[str, str]) -> None:
         self._smi = smi
-        self._shut_down = False
         handles = smi.amdsmi_get_processor_handles()
         gpus = [self._describe(index, handle) for index, handle in enumerate(handles)]
         self.devices = [self._device(gpu, handles[gpu.index]) for gpu in visible(gpus, environ)]
@@ -94,24 +90,8 @@ class SmiMonitor:
         driver = self._ask(lambda: smi.amdsmi_get_gpu_driver_info(handle)["driver_version"])
         # AMD SMI's own UUID is made from the serial too, so like GPUs without one would share it.
         identity = gpu.uuid or f"amd-{name}"
-        probes = {what: self._guarded(probe) for what, probe in probes_of(smi, handle).items()}
+        probes = probes_of(smi, handle)
         return Device(identity, name, "AMD", gpu.model, _text(driver), probes=probes)
-
-    def _guarded(self, probe: Probe) -> Probe:
-        """A shutdown frees our handles. After the next start they may be other GPUs'."""
-
-        def read() -> Mapping[Series, object]:
-            if self._shut_down:
-                raise self._smi.AmdSmiLibraryException(_NOT_INITIALISED)
-            try:
-                return probe()
-            except self._smi.AmdSmiLibraryException as error:
-                if error.err_code == _NOT_INITIALISED:
-                    self._shut_down = True
-                    warn_once("amdsmi shut down", _SHUT_DOWN)
-                raise
-
-        return read
 
     def classify(self, error: Exception) -> Failure:
         lacking = isinstance(error, AttributeError | KeyError)
@@ -120,7 +100,7 @@ class SmiMonitor:
         return Failure.PASSING
 
     def close(self) -> None:
-        """AMD SMI does not count its users, so a shutdown would be the job's too."""
+        self._smi.amdsmi_shut_down()
 
 
 def open_monitor(environ: Mapping[str, str]) -> SmiMonitor:

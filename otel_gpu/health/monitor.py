@@ -18,6 +18,8 @@ from otel_gpu.health.series import Series
 # its metric's unit. Whatever is not a number, such as `None` or "N/A", is unknown.
 Probe = Callable[[], Mapping[Series, object]]
 SELDOM_SECONDS = 4
+# In `environ` where the monitor would share its process, and so its library, with the job.
+IN_JOB = "_OTEL_GPU_IN_JOB"
 
 
 class Unavailable(Exception):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from otel_gpu import plugins
 from otel_gpu.health import series
-from otel_gpu.health.monitor import Device, Failure, Monitor, Unavailable
+from otel_gpu.health.monitor import IN_JOB, Device, Failure, Monitor, Unavailable
 from otel_gpu.health.series import Series
 
 
@@ -19,10 +19,11 @@ class Reading:
     failed: int = 0  # probes that should have given something
 
 
-def open_monitor(name: str) -> Monitor:
+def open_monitor(name: str, in_job: bool = False) -> Monitor:
     """Raises `Unavailable`, whatever is wrong."""
+    environ = os.environ | ({IN_JOB: "1"} if in_job else {})
     try:
-        monitor: Monitor = plugins.load(plugins.MONITORS, name)(os.environ)
+        monitor: Monitor = plugins.load(plugins.MONITORS, name)(environ)
     except Unavailable:
         raise
     except Exception as error:

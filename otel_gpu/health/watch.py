@@ -38,11 +38,13 @@ def _clock_offset() -> int:
 class HealthWatch:
     """No method waits for a driver, whose calls can hang for good when a device fails."""
 
-    def __init__(self, settings: Settings, losses: Losses, *, publishes: bool = True) -> None:
+    def __init__(
+        self, settings: Settings, losses: Losses, *, publishes: bool = True, in_job: bool = False
+    ) -> None:
         """Without `publishes` it gives no points: somebody else exports these devices'."""
         self._settings = settings
         self._losses = losses
-        self._publishes = publishes
+        self._publishes, self._in_job = publishes, in_job
         self._interval = int(settings.health_interval * 1e9)
         self._began = time.time_ns()
         self._lock = threading.Lock()
@@ -78,7 +80,7 @@ class HealthWatch:
     def _watch(self, name: str) -> None:
         try:
             with self._awaiting(name):
-                monitor = open_monitor(name)
+                monitor = open_monitor(name, self._in_job)
         except Unavailable as absent:
             if absent.broken:
                 warn_once(name, f"no device health from {name}: {absent}")

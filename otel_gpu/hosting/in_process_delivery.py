@@ -90,7 +90,7 @@ class Delivery:
             config.save()
             # Every rank of a node sees all its devices, and one is enough to speak for them.
             first = not ranks.standing(os.environ).local_rank
-            health = HealthWatch(settings, outlet.losses, publishes=first)
+            health = HealthWatch(settings, outlet.losses, publishes=first, in_job=True)
             self._service = Service(outlet, _destinations(outlet), config, health)
             # Python 3.12 starts no thread once the main one has ended. Stopping needs none.
             if not is_exiting() or sys.version_info[:2] != (3, 12):

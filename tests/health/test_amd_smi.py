@@ -13,12 +13,13 @@ from otel_gpu.health import series
 from otel_gpu.health.monitor import Unavailable
 from otel_gpu.health.readings import Prober
 from otel_gpu_rocm.smi import open_monitor
+from tests.ecosystem.apps import run_app
 from tests.fakes.forwarding import Forwarder, put
 from tests.support.recordings import FOLDER, needs_recordings
 
 PACKAGE = importlib.util.find_spec("amdsmi")
 pytestmark = pytest.mark.skipif(PACKAGE is None, reason="amdsmi is not installed")
-UNSUPPORTED, NOT_INITIALISED, U32, U64 = 2, 32, ctypes.c_uint32, ctypes.c_uint64
+UNSUPPORTED, U32, U64 = 2, ctypes.c_uint32, ctypes.c_uint64
 
 
 def synthetic(serial="0xABCDEF0123456789", **changes):
@@ -45,7 +46,6 @@ class Library:
 
     def __init__(self, gpus, status=0):
         self.gpus, self._status = gpus, status
-        self.initialised = False
 
     @staticmethod
     def _fill(kind, address, **fields):
@@ -59,11 +59,10 @@ class Library:
         return structure
 
     def amdsmi_init(self, *_):
-        self.initialised = not self._status
         return self._status
 
     def amdsmi_shut_down(self, *_):
-        self.initialised = False  # however many have initialised it
+        pass
 
     def amdsmi_get_socket_handles(self, count, out, *_):
         put(count, U32, len(self.gpus))
@@ -87,7 +86,6 @@ class Library:
     def amdsmi_get_gpu_activity(self, handle, out, *_):
         busy = self.gpus[handle - 1]["busy"]
         self._fill("engine_usage", out, gfx_activity=busy, umc_activity=0xFFFF)
-        return 0 if self.initialised else NOT_INITIALISED
 
     def amdsmi_get_gpu_memory_usage(self, handle, kind, out, _):
         put(out, U64, self.gpus[handle - 1]["used"] if kind & 0xFF == 0 else 0)
@@ -143,8 +141,8 @@ def rocm(tmp_path_factory):
     forwarder = Forwarder(root / "lib" / "libamd_smi.so", functions, UNSUPPORTED)
 
     def probers(gpus, status=0, **environ):
-        probers.library = forwarder.target = Library(gpus, status)
-        probers.monitor = monitor = open_monitor({"ROCM_HOME": str(root), **environ})
+        forwarder.target = Library(gpus, status)
+        monitor = open_monitor({"ROCM_HOME": str(root), **environ})
         return [Prober(monitor, device) for device in monitor.devices]
 
     probers.root = root
@@ -225,20 +223,19 @@ def test_gpus_without_a_serial_are_not_taken_for_one(rocm):
     assert len({prober.device.id for prober in rocm(gpus)}) == 2
 
 
-def test_the_library_is_left_running_for_a_job_that_shares_it(rocm):
-    rocm([synthetic()])
-    rocm.monitor.close()
-    assert rocm.library.initialised
-
-
-def test_handles_are_not_used_again_once_the_job_has_freed_them(rocm, capsys):
-    first, second = rocm([synthetic("0xA"), synthetic("0xB", position=1)])
-    rocm.library.amdsmi_shut_down()
-    assert first.read().values == {}
-    rocm.library.amdsmi_init()
-    reading = second.read()
-    assert (reading.values, reading.failed > 0, second.unsupported) == ({}, True, [])
-    assert capsys.readouterr().err.count("has shut AMD SMI down") == 1
+def test_the_library_is_not_shared_with_a_job(rocm, tmp_path):
+    source = """
+        import sys, threading
+        otel_gpu.instrument()
+        steps(1)
+        for thread in threading.enumerate():
+            if thread.name == "otel-gpu amdsmi":
+                thread.join()
+        print([name for name in sys.modules if "amdsmi" in name])
+    """
+    outcome = run_app(source, tmp_path, {"ROCM_HOME": str(rocm.root)})
+    assert outcome.stdout == "[]\n"
+    assert "not safe inside the job: use `otel-gpu run`" in outcome.stderr
 
 
 def test_a_missing_sensor_fails_alone(rocm):
