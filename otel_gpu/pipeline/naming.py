@@ -29,6 +29,7 @@ def stream_keys(devices: NDArray[np.int32], streams: Ints) -> Ints:
 class Naming:
     def __init__(self) -> None:
         self.devices: dict[int, Device] = {}
+        self.used: set[int] = set()  # the devices with work or memory
         self.host_threads: set[int] = set()
         self._history: dict[int, dict[int, list[tuple[int, str]]]] = collections.defaultdict(dict)
         self._carried: dict[int, collections.Counter[str]] = {}
@@ -50,7 +51,8 @@ class Naming:
                 del of_kind[next(iter(of_kind))]
 
     def uuids(self) -> list[str]:
-        return [device.uuid for device in self.devices.values() if device.uuid]
+        """Of the devices that it has used, which may be few of those that it can see."""
+        return [each.uuid for at, each in self.devices.items() if each.uuid and at in self.used]
 
     def has_any(self, kind: int) -> bool:
         return bool(self._history[kind])

@@ -99,6 +99,7 @@ class ProcessPipeline:
         naming.add(batch.names, batch.devices)
         grouped = counted = group_activities(batch.activities, strings, naming)
         memory = batch.memory
+        naming.used.update((each.device for each in grouped.groups), memory.device.tolist())
         if counted_before != UNKNOWN:
             fresh = batch.activities[batch.activities.start >= counted_before]
             counted = group_activities(fresh, strings, naming)

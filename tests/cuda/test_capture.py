@@ -5,6 +5,7 @@ import pytest
 from tests.cuda.support import dropped, kernel_names, one, run_job, warnings
 from tests.fakes import cuda
 from tests.fakes.clock import FakeClock
+from tests.fakes.nvml import FakeNvml, synthetic_gpu
 
 
 @pytest.fixture(scope="module", params=[12, 13])
@@ -443,3 +444,18 @@ def test_a_journal_that_cannot_be_made_costs_a_warning(tmp_path):
         gpu.launch("unseen"), gpu.synchronize()
     """
     assert len(warnings(run_job(source, tmp_path), "no journal (File too large)")) == 1
+
+
+@pytest.mark.parametrize(("used", "blamed"), [(0, []), (1, [cuda.uuid_of(1)])])
+def test_only_a_gpu_that_the_job_uses_can_throttle_it(tmp_path, used, blamed):
+    nvml = FakeNvml(tmp_path, [synthetic_gpu(at, uuid=cuda.uuid_of(at)) for at in range(2)])
+    nvml.throttle(1)
+    paths = (each["LD_LIBRARY_PATH"] for each in (nvml.environment, cuda.environment()))
+    env = {"LD_LIBRARY_PATH": ":".join(paths), "OTEL_GPU_HEALTH_INTERVAL": "0.05"}
+    source = f"""
+        for _ in range(70):
+            with otel_gpu.step():
+                gpu.launch("work", device={used}), gpu.synchronize(), time.sleep(0.1)
+    """
+    found = run_job(source, tmp_path, nvml.environment | env).telemetry.findings("throttled")
+    assert [each.attributes["hw.id"] for each in found] == blamed
