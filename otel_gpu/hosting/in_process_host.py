@@ -154,11 +154,15 @@ class Host:
 
     def _start(self) -> bool:
         """Whether this process is to be recorded. If so, delivery is under way, or soon will be."""
-        wanted = self._delivery is None and not self._ended.is_set() and not _loads_data()
-        if wanted and (self._beginning or not Sheltered(self._begin, _START_SECONDS).finish()):
+        if self._is_due() and not self._beginning:
+            Sheltered(self._begin, _START_SECONDS).finish()
+        if self._is_due():  # the start is slow, whether it is this thread's or another's
             os.makedirs(self._recorder.config.folder, 0o700, exist_ok=True)
             return True
         return self._delivery is not None
+
+    def _is_due(self) -> bool:
+        return self._delivery is None and not self._ended.is_set() and not _loads_data()
 
     def _begin(self) -> None:
         with forks.held_off() as alone:

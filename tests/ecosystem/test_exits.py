@@ -81,6 +81,45 @@ def test_a_finalizer_or_thread_that_records_during_our_start_does_not_wait_for_i
     assert not journals(tmp_path)
 
 
+def test_a_thread_that_gives_up_on_a_slow_start_leaves_the_process_recorded(tmp_path):
+    """Both threads come before either has begun, so one waits for the other's whole start."""
+    source = """
+        import threading
+        from otel_gpu import forks
+        from otel_gpu.hosting.in_process_host import Host
+        from otel_gpu.hosting.service import Service
+
+        together, recorded = threading.Barrier(2), threading.Event()
+
+        def begin(host, original=Host._begin):
+            together.wait()
+            original(host)
+
+        def start(service, original=Service.start):
+            recorded.wait()
+            original(service)
+
+        def work():
+            steps(1)
+            recorded.set()
+
+        Host._begin, Service.start = begin, start
+        patience, forks._PATIENCE_SECONDS = forks._PATIENCE_SECONDS, 0.01
+        set_up()
+        otel_gpu.instrument()
+        threads = [threading.Thread(target=work) for _ in range(2)]
+        for thread in threads:
+            thread.start()
+        recorded.wait()
+        forks._PATIENCE_SECONDS = patience
+        for thread in threads:
+            thread.join()
+        steps(1)
+    """
+    assert len(run_app(source, tmp_path).telemetry.named("work")) == 3
+    assert not journals(tmp_path)
+
+
 @pytest.mark.parametrize("call", ["otel_gpu.flush", "otel_gpu.uninstrument", "traces.shutdown"])
 @pytest.mark.parametrize("stop", ["otel_gpu.uninstrument()", "sys.exit()"])
 def test_a_handler_or_finalizer_that_runs_inside_our_stop_does_not_wait_for_it(
