@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from google.rpc.error_details_pb2 import RetryInfo  # type: ignore[import-untyped]
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 
+from otel_gpu import forks
 from otel_gpu_otlp.endpoint import Endpoint, address
 from otel_gpu_otlp.transport import USER_AGENT, Reply, Transport, Verdict, http_failure
 
@@ -93,10 +94,12 @@ class GrpcTransport(Transport):
             f"dns:///{address(endpoint.url)}",
             _COMPRESSION.get(settings.compression),
         )
-        if not endpoint.tls:
-            return grpc.insecure_channel(target, options, compression)
-        credentials = grpc.ssl_channel_credentials(*endpoint.tls.contents())
-        return grpc.secure_channel(target, credentials, options, compression)
+        contents = endpoint.tls.contents() if endpoint.tls else None
+        with forks.held_off():  # the library imports its channels only now
+            if contents is None:
+                return grpc.insecure_channel(target, options, compression)
+            credentials = grpc.ssl_channel_credentials(*contents)
+            return grpc.secure_channel(target, credentials, options, compression)
 
     def close(self) -> None:
         if self._channel:

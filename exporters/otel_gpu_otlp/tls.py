@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import certifi
 
+from otel_gpu import forks
 from otel_gpu.errors import UserError
 from otel_gpu_otlp.settings import Connection
 
@@ -20,11 +21,16 @@ def _no_password() -> str:
     return ""
 
 
+def _bundled_authorities() -> str:
+    with forks.held_off():  # finding the file imports modules
+        return certifi.where()
+
+
 def _system_authorities() -> bytes | None:
     """Left to itself, gRPC trusts only those that it ships with, or that its own variable names."""
     if os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"):
         return None
-    authorities = Path(certifi.where()).read_bytes()
+    authorities = Path(_bundled_authorities()).read_bytes()
     if system := ssl.get_default_verify_paths().cafile:
         with contextlib.suppress(OSError):
             authorities += b"\n" + Path(system).read_bytes()
@@ -66,7 +72,7 @@ class TlsFiles(NamedTuple):
     def context(self) -> ssl.SSLContext:
         self.check()
         # Slim images have no store of their own.
-        context = ssl.create_default_context(cafile=self.authorities or certifi.where())
+        context = ssl.create_default_context(cafile=self.authorities or _bundled_authorities())
         if not self.authorities:
             context.load_default_certs()
         self._load_into(context)

@@ -65,3 +65,26 @@ def test_our_threads_import_nothing_while_a_fork_could_happen(tmp_path, set_up):
     outcome = run_app(source, tmp_path, {"OTEL_GPU_HANG_SECONDS": "1"})
     assert outcome.stdout == ""
     assert outcome.telemetry.total("otel_gpu.findings") >= 1
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+def test_nor_do_the_libraries_as_they_first_connect(tmp_path, protocol, scheme):
+    """Whether or not the receiver understands them."""
+    source = f"""{WATCHED}
+        import os
+        from otel_gpu import forks
+
+        def importing(name):
+            if not forks._lock._is_owned():
+                print(name)
+
+        name = "OTEL_EXPORTER_OTLP_ENDPOINT"
+        os.environ[name] = os.environ[name].replace("http", {scheme!r})
+        otel_gpu.instrument()
+        steps(1)
+        otel_gpu.uninstrument()
+    """
+    outcome = run_app(source, tmp_path, {"OTEL_EXPORTER_OTLP_PROTOCOL": protocol})
+    assert outcome.stdout == ""
+    assert f"{scheme}://127.0.0.1" in outcome.stderr
