@@ -21,6 +21,7 @@ from otel_gpu.output.steps import StepRows, Steps
 from otel_gpu.pipeline.shapes import span_name
 from otel_gpu_report import digest
 from otel_gpu_report.cuts import MAX_SPANS, Recent
+from otel_gpu_report.gaps import Gaps
 from otel_gpu_report.readings import Readings
 from otel_gpu_report.shelf import Shelf, Stretch
 from otel_gpu_report.step_log import StepLog
@@ -40,6 +41,7 @@ class _Process:
         self.first, self.last = OPEN, UNKNOWN
         self.logs: dict[str | None, StepLog] = {}  # calls by name, and training steps
         self.readings = Readings()
+        self.gaps = Gaps()
         cut_out = functools.partial(recent.step, _key(resource))
         self.shelves = {training: Shelf(cut_out) for training in (True, False)}
         self.stretch = Stretch()
@@ -81,6 +83,7 @@ class _Process:
             number(names.PID),
             list(self.models),
             list(map(digest.encoded, series) if encoded else series),
+            partial=self.gaps.found,
         )
         self.readings.fill(process)
         process.timelines = list(map(digest.encoded, timelines) if encoded else timelines)
@@ -125,6 +128,7 @@ class Collector(Destination):
             return
         process.has_spans = process.has_news = True
         process.cover(int(spans.rows.start.min()), int(spans.rows.end.max()))
+        process.gaps.add_spans(spans)
         for shape in spans.shapes:
             if (model := shape.attributes.get(names.HW_MODEL)) and len(
                 process.models
@@ -148,6 +152,7 @@ class Collector(Destination):
     def send_finding(self, finding: Finding) -> None:
         if (process := self._process(finding.resource)) is not None:
             process.cover(finding.time, finding.time)
+            process.gaps.add_finding(finding)
             self._shelve_noted(process, finding)
         attributes = finding.attributes()
         self._findings.append(
@@ -176,6 +181,7 @@ class Collector(Destination):
         if not len(rows) or (process := self._process(steps.resource)) is None:
             return
         process.cover(int(rows.start.min()), int(rows.end.max()))
+        process.gaps.add_steps(rows)
         training = rows.type == SpanType.STEP
         if training.any():
             self._log(process, None, rows if training.all() else rows[training])

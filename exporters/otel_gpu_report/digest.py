@@ -63,6 +63,11 @@ class Series(Record):
         if not (self.count and self.columns.get("start") and "duration" in self.totals):
             raise ValueError("a series has no steps")
 
+    @property
+    def any_ended(self) -> bool:
+        """Whether some step was not cut short."""
+        return bool(self.longest) or not all(self.columns.get("cut_short", [0]))
+
 
 class Curve(Record):
     time: list[Int] = []
@@ -162,6 +167,8 @@ class Process(Record):
     host_memory: Curve = msgspec.field(default_factory=Curve)
     standstill: Standstill | None = None
     timelines: list[Timeline] = []
+    partial: bool = False  # capture stopped or lacked records, so `kernels` and `busy` may be short
+    devices: Count = 0  # how many `busy` is of; 0 if unknown
 
 
 class Finding(Record):

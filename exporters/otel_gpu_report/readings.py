@@ -117,6 +117,7 @@ class Readings:
             for key, seconds in self._sums(metrics.KERNEL_TIME.name, *kernel).items()
         ]
         process.busy = self._by(metrics.BUSY_TIME.name, names.WORK, 1e9)
+        process.devices = len(self._by(metrics.BUSY_TIME.name, names.DEVICE_INDEX).keys() - {""})
         process.copied = self._by(metrics.COPY_IO.name, names.DIRECTION)
         process.coverage = self._last_by(metrics.COVERAGE.name, names.SOURCE)
         process.sampled = metrics.WINDOWS.name in self._latest

@@ -110,6 +110,8 @@ def _join(earlier: Process, later: Process) -> Process:
         busy=add_up(earlier.busy, later.busy),
         copied=add_up(earlier.copied, later.copied),
         sampled=earlier.sampled or later.sampled,
+        partial=earlier.partial or later.partial,
+        devices=max(earlier.devices, later.devices),
         allocators=list(allocators.values()),
         host_memory=_join_curves(earlier.host_memory, later.host_memory),
         timelines=later.timelines + earlier.timelines,

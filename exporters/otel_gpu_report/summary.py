@@ -13,7 +13,7 @@ import numpy as np
 
 from otel_gpu.conventions import attributes as names
 from otel_gpu.output.steps import PHASES
-from otel_gpu_report import digest
+from otel_gpu_report import caveats, digest
 from otel_gpu_report.culprits import name_culprits
 from otel_gpu_report.runs import Run, add_up, find_runs
 from otel_gpu_report.step_log import DEVICE_TOTALS
@@ -132,12 +132,13 @@ def _quantiles(series: Sequence[digest.Series], *shares: float) -> list[int]:
 
     durations = column("end") - column("start")
     order = np.argsort(durations)
-    reach = np.cumsum(column("weight")[order])
+    weights = column("weight")[order]  # all zero if every step was cut short
+    reach = np.cumsum(weights if weights.any() else np.ones_like(weights))
     at = np.searchsorted(reach, np.array(shares) * reach[-1])
     return [int(each) for each in durations[order][np.minimum(at, len(order) - 1)]]
 
 
-def _timing(series: Sequence[digest.Series]) -> Timing | None:
+def _timing(series: Sequence[digest.Series], kernels_counted: bool) -> Timing | None:
     if not series:
         return None
     totals = add_up(*(each.totals for each in series))
@@ -146,7 +147,7 @@ def _timing(series: Sequence[digest.Series]) -> Timing | None:
     phases = {phase: totals[phase] for phase in PHASES if phase in inside and totals.get(phase)}
     if (rest := totals["duration"] - sum(phases.values())) > 0:
         phases["other"] = rest
-    median, p95 = _quantiles(series, 0.5, 0.95)
+    median, p95, last = _quantiles(series, 0.5, 0.95, 1)
     return Timing(
         series[0].name,
         sum(each.count for each in series),
@@ -154,14 +155,14 @@ def _timing(series: Sequence[digest.Series]) -> Timing | None:
         totals["duration"],
         median,
         p95,
-        max(each.longest for each in series) or p95,  # if all were cut short
+        max(each.longest for each in series) or last,  # if all were cut short
         any(each.count > len(each.columns["start"]) for each in series),
         phases,
         sum(each.measured for each in series),
         {
             key if key == "kernels" else f"{key}_ns": totals[key]
             for key in DEVICE_TOTALS
-            if key in totals
+            if key in totals and (kernels_counted or key != "kernels")
         },
     )
 
@@ -181,12 +182,13 @@ def _memory(allocator: digest.Allocator) -> Memory:
 
 def _process(process: digest.Process) -> Process:
     label = process.name if process.pid is None else f"pid {process.pid}"
+    counted = not caveats.has_whole_graphs(process)
     return Process(
         label if process.rank is None else f"rank {process.rank}",
         process.rank,
         process.host,
         process.pid,
-        _timing([each for each in process.series if each.training]),
+        _timing([each for each in process.series if each.training], counted),
         [_memory(each) for each in process.allocators],
         max(process.host_memory.value, default=None),
         process.busy,
@@ -231,6 +233,9 @@ def _run(run: Run) -> RunSummary:
         calls.setdefault(series.name, []).append(series)
     kernels = _kernels(run)
     operators, used = ([], 0) if kernels else _operators(run)
+    counted = not any(map(caveats.has_whole_graphs, processes))
+    steps = [each for process in processes for each in process.series if each.training]
+    timings = (_timing(each, counted) for each in calls.values())
     return RunSummary(
         first.name,
         run.last - run.first,
@@ -240,8 +245,8 @@ def _run(run: Run) -> RunSummary:
         _date(run.first) if run.live else None,
         run.world_size,
         list({model: None for process in processes for model in process.models}),
-        _timing([each for process in processes for each in process.series if each.training]),
-        sorted(filter(None, map(_timing, calls.values())), key=lambda each: -each.total_ns),
+        _timing(steps, counted),
+        sorted(filter(None, timings), key=lambda each: -each.total_ns),
         add_up(*(process.busy for process in processes)),
         add_up(*(process.copied for process in processes)),
         kernels,
@@ -289,6 +294,6 @@ def summarise(digests: Sequence[digest.Digest], notes: Sequence[str] = ()) -> Re
         [_finding(each, at, at is not None and runs[at].live) for each, at in placed],
         [_run(run) for run in runs],
         [digest.Loss(*cause, count) for cause, count in sorted(losses.items())],
-        [*notes, *_notes(digests)],
+        [*notes, *_notes(digests), *{note: None for run in runs for note in caveats.of(run)}],
     )
     return Report(summary, runs, new)

@@ -100,10 +100,18 @@ def measured(run: RunSummary, timing: Timing) -> str:
     """Which steps the device times are of. Much of the device's work may lie outside them."""
     some = f"{timing.gpu_steps:,} of " if timing.gpu_steps < timing.count else ""
     text = some + count(timing.count, "step" if timing is run.steps else "call") + together(run)
-    inside, whole = timing.gpu.get("kernels", 0), sum(each.count for each in run.kernels)
-    if inside < _NEARLY_ALL * whole:
+    inside, whole = timing.gpu.get("kernels"), sum(each.count for each in run.kernels)
+    if inside is not None and inside < _NEARLY_ALL * whole:
         text += f", with {inside:,} of {count(whole, 'kernel')}"
     return text
+
+
+def captured(run: RunSummary) -> str:
+    """How many kernels the busy time is of. Copies and whole graphs make a device busy too."""
+    if not run.kernels:
+        return together(run).strip()
+    where = together(run) or (" in the windows" if run.kernels_sampled else " captured")
+    return count(sum(each.count for each in run.kernels), "kernel") + where
 
 
 def profiled(run: RunSummary) -> str:

@@ -1,0 +1,44 @@
+"""What a reader must know of a run in order not to take its figures for more than they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Final
+
+from otel_gpu_report.digest import Process
+from otel_gpu_report.runs import Run
+
+# Both sums have been through floating-point seconds.
+_ROUNDING: Final = 1.001
+
+
+def has_whole_graphs(process: Process) -> bool:
+    """Kernels' durations add up to no less than their union, unless some have no record."""
+    return process.busy.get("compute", 0) > _ROUNDING * sum(each.time for each in process.kernels)
+
+
+def of(run: Run) -> Iterator[str]:
+    processes, name = run.processes, run.processes[0].name
+    # Totals from windows are marked as samples already.
+    gaps = any(each.partial and not each.sampled for each in processes)
+    if gaps and any(each.busy for each in processes):
+        yield (
+            f"Kernel capture stopped or lacked records for part of {name}, so its GPU busy time "
+            "and kernel totals may be too low."
+        )
+    if any(map(has_whole_graphs, processes)):
+        yield f"The kernel totals of {name} leave out CUDA graphs that were traced whole."
+    if (devices := max(each.devices for each in processes)) > 1:
+        yield (
+            f"{name} used up to {devices:,} devices in one process. GPU busy time adds them up. "
+            "In a step or call, the GPU counts as working while any one of them is."
+        )
+    ended: dict[str, bool] = {}
+    for series in (each for process in processes for each in process.series):
+        what = "step" if series.training else f"call of {series.name}"
+        ended[what] = ended.get(what, False) or series.any_ended
+    for what in (what for what, any_ended in ended.items() if not any_ended):
+        yield (
+            f"Every {what} in {name} was cut short by its process's end, so its time runs until "
+            "that was noticed."
+        )

@@ -1,0 +1,34 @@
+"""Notices that some of a process's device work was not captured."""
+
+from __future__ import annotations
+
+from otel_gpu.conventions import attributes as names
+from otel_gpu.conventions import events
+from otel_gpu.kinds import OPEN, UNKNOWN
+from otel_gpu.output.findings import Finding
+from otel_gpu.output.spans import Spans
+from otel_gpu.output.steps import StepRows
+
+
+class Gaps:
+    def __init__(self) -> None:
+        self.found = False
+        self._first_captured = OPEN
+
+    def add_spans(self, spans: Spans) -> None:
+        marks = (event.name for extra in spans.extras.values() for event in extra.events)
+        self.found = (
+            self.found
+            or events.CAPTURE_PAUSED in marks
+            or any(names.INCOMPLETE in shape.attributes for shape in spans.shapes)
+        )
+
+    def add_steps(self, rows: StepRows) -> None:
+        """Capture starts with the device's first use, so the steps before that lack nothing."""
+        captured = (rows.kernels != UNKNOWN) | (rows.compute != UNKNOWN)
+        self._first_captured = int(rows.start[captured].min(initial=self._first_captured))
+        self.found |= bool((rows.start[~captured] > self._first_captured).any())
+
+    def add_finding(self, finding: Finding) -> None:
+        """A process that dies takes its last buffers of records with it."""
+        self.found |= finding.kind == "crash"
