@@ -60,7 +60,7 @@ class Inspector:
     def review(self, review: Review) -> list[Found]:
         steps = review.figures.steps
         self.progress.add_steps(steps)
-        self.progress.add_waits(review.release.waits)
+        self.progress.add_waits(review.release.waits, review.release.strings.values)
         training = np.flatnonzero(steps.type == SpanType.STEP)
         training, self._to_skip = training[self._to_skip :], max(self._to_skip - len(training), 0)
         recent = StepRows.concat([self._steps, steps[training]])

@@ -139,8 +139,11 @@ class Progress:
         if len(self.openings) > _MAX_OPENINGS:
             del self.openings[next(iter(self.openings))]
 
-    def add_waits(self, waits: Launches) -> None:
-        self._waits += len(waits)
+    def add_waits(self, waits: Launches, strings: list[str]) -> None:
+        """Only the program's own make a loop: one call may synchronise many streams inside."""
+        if len(waits) and not self.waits_often:
+            own = [name for name in np.unique(waits.name).tolist() if strings[name] in WAITS]
+            self._waits += int(np.isin(waits.name, own).sum())
         self.longest_wait = int((waits.end - waits.start).max(initial=self.longest_wait))
 
     @property

@@ -247,6 +247,17 @@ def test_a_jax_loop_that_waits_for_a_kernel_that_never_ends_is_hung_sooner():
     assert "a kernel that does not end" in finding.message
 
 
+def test_the_waits_inside_xla_do_not_make_one_long_call_a_loop():
+    """It synchronises streams as it tunes kernels, and a whole scan may be one graph."""
+    run, script = Run(), Script()
+    for time in range(MS, 21 * MS, MS):
+        script.launch(time, kind=LaunchKind.WAIT, name="cuStreamSynchronize")
+    end = jax_loop(script, 2)
+    run.feed(script, now=end)
+    stand_still(run, [], end + SECOND, 700)
+    assert run.findings == []
+
+
 def test_with_nccl_a_collective_that_lacks_a_rank_is_a_hang_though_nothing_is_open():
     run, scripts = Run(), ranks(3)
     for rank, script in enumerate(scripts):
