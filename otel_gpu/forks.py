@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import logging  # noqa: F401  # imports take its lock, so a fork must take that after ours
+import logging  # imports take its lock, so a fork must take that after ours
 import os
 import threading
 from collections.abc import Iterator
@@ -18,8 +18,15 @@ from otel_gpu.errors import Tolerating, warn_once
 
 # An import that needs a lock of the waiting thread's would never end.
 _PATIENCE_SECONDS = 30.0
+# Where that is likely, there is only time for one that doesn't.
+_BRIEF_SECONDS = 1.0
 
 _lock = threading.RLock()
+
+
+def holds_logging_lock() -> bool:
+    """As `dictConfig` does while it makes handlers. Importing the SDK or urllib3 needs it."""
+    return bool(getattr(getattr(logging, "_lock", None), "_is_owned", bool)())
 
 
 def _acquire() -> bool:
@@ -47,9 +54,16 @@ def import_module(name: str) -> ModuleType:
         return importlib.import_module(name)
 
 
+def _before_fork() -> None:
+    if holds_logging_lock():
+        _lock.acquire(timeout=_BRIEF_SECONDS)
+    else:
+        _acquire()
+
+
 def _renew() -> None:
     global _lock
     _lock = threading.RLock()
 
 
-os.register_at_fork(before=_acquire, after_in_parent=_release, after_in_child=_renew)
+os.register_at_fork(before=_before_fork, after_in_parent=_release, after_in_child=_renew)

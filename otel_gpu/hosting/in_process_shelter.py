@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import _imp
 import _thread
-import sys
 import threading
 import time
 from collections.abc import Callable
 from types import BuiltinFunctionType
 
 from otel_gpu.errors import Tolerating
+from otel_gpu.forks import holds_logging_lock
 
 _working = threading.local()  # `ident` tells green threads apart
 
@@ -33,12 +33,6 @@ def is_reentered() -> bool:
     return getattr(_working, "ident", None) == threading.get_ident()
 
 
-def _holds_logging_lock() -> bool:
-    """As `dictConfig` does while it imports handlers. Importing the SDK takes that lock."""
-    lock = getattr(sys.modules.get("logging"), "_lock", None)
-    return bool(getattr(lock, "_is_owned", bool)())
-
-
 def _holds_import_lock() -> bool:
     """Python says only whether somebody does. After our own turn at it, that can only be us."""
     if _imp.lock_held():
@@ -53,7 +47,7 @@ def _start_thread(function: Callable[[], None]) -> bool:
     """A green one would share this thread's signals, and none could import past a held lock."""
     real = isinstance(_thread.start_new_thread, BuiltinFunctionType)
     main = threading.main_thread().ident == threading.get_ident()
-    if real and main and not (is_exiting() or _holds_import_lock() or _holds_logging_lock()):
+    if real and main and not (is_exiting() or _holds_import_lock() or holds_logging_lock()):
         with Tolerating(RuntimeError):  # out of threads
             _thread.start_new_thread(function, ())
             return True

@@ -88,3 +88,22 @@ def test_nor_do_the_libraries_as_they_first_connect(tmp_path, protocol, scheme):
     outcome = run_app(source, tmp_path, {"OTEL_EXPORTER_OTLP_PROTOCOL": protocol})
     assert outcome.stdout == ""
     assert f"{scheme}://127.0.0.1" in outcome.stderr
+
+
+def test_a_fork_under_the_lock_of_logging_does_not_wait_for_an_import_that_needs_it(tmp_path):
+    """As when `dictConfig` makes a handler that starts a process."""
+    source = """
+        import logging, os, sys, threading, time
+
+        otel_gpu.instrument()
+        steps(1)
+        with logging._lock:
+            threading.Thread(target=otel_gpu.flush).start()
+            while "otel_gpu_otlp.http_transport" not in sys.modules:
+                time.sleep(0.01)
+            if not os.fork():
+                os._exit(0)
+    """
+    outcome = run_app(source, tmp_path, {"PYTHONWARNINGS": "ignore"})
+    assert "gave up" not in outcome.stderr
+    assert outcome.telemetry.named("work")
