@@ -56,8 +56,10 @@ class _Index:
     def add(self, run: Run, labels: list[str], most: int) -> None:
         entries, blamed = [], {each.process for each in run.findings}
         for process, label in list(zip(run.processes, labels, strict=True))[:most]:
+            # As in the summary, so that the chart opens on what the figures beside it are of.
+            series = sorted(process.series, key=lambda s: (not s.training, -s.totals["duration"]))
             curves = {
-                "series": [_series(each, run.first) for each in process.series],
+                "series": [_series(each, run.first) for each in series],
                 "allocators": [
                     {
                         "device": each.device,

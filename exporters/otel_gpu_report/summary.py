@@ -13,6 +13,7 @@ import numpy as np
 
 from otel_gpu.conventions import attributes as names
 from otel_gpu.output.steps import PHASES
+from otel_gpu.pipeline import forest
 from otel_gpu_report import caveats, digest
 from otel_gpu_report.culprits import name_culprits
 from otel_gpu_report.runs import Run, add_up, find_runs
@@ -215,9 +216,12 @@ def _operators(run: Run) -> tuple[list[Work], int]:
         if "operator" not in types:
             continue
         used += 1
-        shape, parent, length = map(np.array, (line.shape, line.parent, line.length))
-        nested = np.array([each == "operator" for each in types])[shape] & (parent >= 0)
-        own = np.maximum(length - np.bincount(parent[nested], length[nested], len(length)), 0)
+        columns = line.shape, line.parent, line.length
+        shape, parent, length = (np.array(each, np.int64) for each in columns)
+        operator = np.array([each == "operator" for each in types])[shape]
+        outer = forest.nearest_above(parent, operator)  # a range or a module may lie between
+        nested = operator & (outer >= 0)
+        own = np.maximum(length - np.bincount(outer[nested], length[nested], len(length)), 0)
         sums, sizes = np.bincount(shape, own, len(types)), np.bincount(shape, None, len(types))
         for at, kind in enumerate(types):
             if kind == "operator":

@@ -43,15 +43,24 @@ def _findings(findings: Sequence[Finding], brief: bool) -> list[str]:
     return _wrapped(", ".join(entries) + "; details above")
 
 
-def _spread(timing: Timing) -> str:
+def _spread(run: RunSummary, timing: Timing) -> str:
     if timing.count == 1:
         return words.duration(timing.max_ns) + (", failed" if timing.failed else "")
-    about = "about " if timing.estimated else ""
-    return (
-        f"median {about}{words.duration(timing.median_ns)}, "
-        f"p95 {about}{words.duration(timing.p95_ns)}, slowest {words.duration(timing.max_ns)}"
-        + (f", {timing.failed:,} failed" if timing.failed else "")
+    figures = (
+        f"median {_quantile(timing, timing.median_ns)}",
+        f"p95 {_quantile(timing, timing.p95_ns)}",
+        f"slowest {words.duration(timing.max_ns)}",
+        wording.failures(run, timing),
     )
+    return ", ".join(filter(None, figures))
+
+
+def _quantile(timing: Timing, time: int) -> str:
+    return "about " * timing.estimated + words.duration(time)
+
+
+def _first(lines: list[str], most: int) -> list[str]:
+    return lines[:most] + [f"and {len(lines) - most:,} more"] * (len(lines) > most)
 
 
 def _gpu(run: RunSummary) -> list[str]:
@@ -94,22 +103,21 @@ def _memory(run: RunSummary) -> list[str]:
 
 def _ranks(run: RunSummary) -> list[str]:
     lines = [
-        f"{_short(process.label):<9} {words.duration(process.steps.median_ns):>8}  "
-        + wording.shares(process.steps.phases_ns)
+        f"{_short(process.label):<9} median {_quantile(steps, steps.median_ns):<8}  "
+        + wording.shares(steps.phases_ns)
         for process in run.processes
-        if process.steps
+        if (steps := process.steps)
     ]
-    if len(lines) > _MAX_RANKS:
-        lines[_MAX_RANKS:] = [f"and {len(lines) - _MAX_RANKS:,} more"]
-    return lines if len(lines) > 1 else []
+    return _first(lines, _MAX_RANKS) if len(lines) > 1 else []
 
 
 def _sections(run: RunSummary, brief: bool) -> Iterator[_Section]:
     most = 5 if brief else 10
     if run.steps:
-        yield "Steps", [f"{wording.step_count(run):,}: {_spread(run.steps)}"]
+        yield "Steps", [f"{wording.step_count(run):,}: {_spread(run, run.steps)}"]
         yield "Phases", [wording.shares(run.steps.phases_ns)]
-    yield "Calls", [f"{c.count:,} of {_short(c.name)}: {_spread(c)}" for c in run.calls[:most]]
+    calls = [f"{each.count:,} of {_short(each.name)}: {_spread(run, each)}" for each in run.calls]
+    yield "Calls", _first(calls, most)
     yield "Ranks", [] if brief else _ranks(run)
     yield "GPU", _gpu(run)
     samples = ["samples: kernels were captured in windows only"] * run.kernels_sampled

@@ -24,7 +24,8 @@ def count(number: int, noun: str) -> str:
 def share(part: float, whole: float) -> str:
     if whole <= 0:
         return ""
-    return "<1%" if 0 < part / whole < 0.005 else f"{part / whole:.0%}"
+    text = f"{part / whole:.0%}"
+    return {"0%": "<1%", "100%": ">99%"}.get(text, text) if 0 < part < whole else text
 
 
 def label(key: str) -> str:
@@ -90,6 +91,14 @@ def together(run: RunSummary) -> str:
     return f" across {'processes' if run.processes[0].rank is None else 'ranks'}"
 
 
+def failures(run: RunSummary, timing: Timing) -> str:
+    """Empty if there are none. Unlike the steps of ranks, their failures are added up."""
+    if not timing.failed:
+        return ""
+    pooled = timing is run.steps and timing.count > step_count(run)
+    return f"{timing.failed:,} failed" + together(run) * pooled
+
+
 def no_findings(run: RunSummary) -> str:
     if run.steps or run.calls:
         return "Nothing that was recorded reached the threshold for a finding."
@@ -99,7 +108,10 @@ def no_findings(run: RunSummary) -> str:
 def measured(run: RunSummary, timing: Timing) -> str:
     """Which steps the device times are of. Much of the device's work may lie outside them."""
     some = f"{timing.gpu_steps:,} of " if timing.gpu_steps < timing.count else ""
-    text = some + count(timing.count, "step" if timing is run.steps else "call") + together(run)
+    text = some + count(timing.count, "step" if timing is run.steps else "call")
+    if timing is not run.steps and len(run.calls) > 1:
+        text += f" of {timing.name}"
+    text += together(run)
     inside, whole = timing.gpu.get("kernels"), sum(each.count for each in run.kernels)
     if inside is not None and inside < _NEARLY_ALL * whole:
         text += f", with {inside:,} of {count(whole, 'kernel')}"

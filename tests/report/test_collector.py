@@ -204,7 +204,7 @@ def test_kernels_from_windows_are_called_samples():
         script.step(number * 10 * MS, number, kernels=4 * (number == 1))
     kept = digest_of(script)
     assert "samples: kernels were captured in windows only" in text_of(kept)
-    assert "in 1 of 4 steps: compute 100%" in text_of(kept)
+    assert "in 1 of 4 steps: compute >99%, idle <1%" in text_of(kept)
     assert b"Samples: kernels were captured in windows only" in page.render(summarise([kept]))
 
 

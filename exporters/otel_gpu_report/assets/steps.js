@@ -62,7 +62,7 @@ class StepChart {
 
   show(process, curves) {
     this.timelines = process.timelines.filter((line) => line.data !== undefined);
-    this.series = [...(curves?.series ?? [])].sort((a, b) => b.training - a.training || b.count - a.count);
+    this.series = curves?.series ?? [];
     this.absent = curves ? "This process had no steps or calls." : "There was no room in this page for its steps.";
     setOptions(this.which, this.series.map((each) => (each.training ? "Training steps" : each.name)));
     this.which.hidden = this.series.length < 2;
