@@ -5,8 +5,11 @@ from __future__ import annotations
 from otel_gpu.conventions import attributes as a
 from otel_gpu.conventions import metrics as m
 from otel_gpu_grafana.boards.parts import WHO, Panel, Query, by, current, in_range, rate, shown
+from otel_gpu_grafana.names import label
 
 _SAMPLES = " Where capture coverage is below 100%, this counts only the captured time."
+# A device whose name or id is learnt late leaves a series behind, which would lower the mean.
+_BUSY = f"sum without ({label(a.DEVICE_NAME)}, {label(a.HW_ID)}) ({rate(m.BUSY_TIME)})"
 
 ROW = (
     Panel(
@@ -37,10 +40,11 @@ ROW = (
     ),
     Panel(
         "Device busy",
-        "The share of time that the job's own work filled a device, as the mean over devices. "
-        "Collectives and copies count only while no compute ran beside them." + _SAMPLES,
+        "The share of time that a process's own work filled a device, as the mean over every "
+        "process's devices. Collectives and copies count only while no compute ran beside them."
+        + _SAMPLES,
         "percentunit",
-        [Query(by([a.WORK], rate(m.BUSY_TIME), "avg"), shown(a.WORK))],
+        [Query(by([a.WORK], _BUSY, "avg"), shown(a.WORK))],
         "stacked",
     ),
     Panel(
