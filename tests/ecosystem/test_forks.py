@@ -48,6 +48,7 @@ def test_a_worker_can_import_what_a_thread_of_ours_was_importing(tmp_path, modul
 @pytest.mark.parametrize("set_up", ["set_up()", ""])
 def test_our_threads_import_nothing_while_a_fork_could_happen(tmp_path, set_up):
     source = f"""{WATCHED}
+        import io
         from otel_gpu import forks
 
         def importing(name):
@@ -57,10 +58,11 @@ def test_our_threads_import_nothing_while_a_fork_could_happen(tmp_path, set_up):
         {set_up}
         otel_gpu.instrument()
         steps(30)
+        sys.stderr = io.StringIO()
         with otel_gpu.step():
-            time.sleep(3)
-        steps(1)
-        time.sleep(3)
+            while "hang" not in sys.stderr.getvalue():
+                time.sleep(0.1)
+        otel_gpu.flush()
     """
     outcome = run_app(source, tmp_path, {"OTEL_GPU_HANG_SECONDS": "1"})
     assert outcome.stdout == ""

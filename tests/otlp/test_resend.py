@@ -275,6 +275,18 @@ def test_format_1_opens_whole(serve, tmp_path):
     assert [log.attributes["gpu.finding.kind"] for log in got.logs] == ["crash"]
 
 
+@pytest.mark.parametrize("spelling", ["bare", "named"])
+def test_a_ledger_of_format_1_is_resumed(serve, tmp_path, spelling):
+    """Its traces were delivered, with their recorded times."""
+    endpoint, folder = serve(), shutil.copytree(FORMAT_1, tmp_path / "old")
+    [part] = folder.glob("parts/*")
+    shutil.copy(f"{FORMAT_1}_ledgers/{spelling}.json", part / "delivered.json")
+    assert export(folder)
+    got, whole = endpoint.telemetry(), read_run_folder(FORMAT_1)
+    assert (got.spans, got.logs) == ([], whole.logs)
+    assert [point.raw for point in got.points] == [point.raw for point in whole.points]
+
+
 def test_the_manual_can_read_a_folder(capsys):
     shutil.copytree(FORMAT_1, "run")
     manual = (Path(__file__).parents[2] / "docs" / "delivery.md").read_text()
