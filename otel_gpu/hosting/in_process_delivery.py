@@ -30,8 +30,9 @@ from otel_gpu.settings import Settings
 _SDK_SECONDS = 30.0
 # For what no deadline cuts short, such as writing the report.
 _CLOSING_SECONDS = 30.0
-# The pipeline's thread would import these on first use, when the job might be forking.
-_NEEDED_LATER = ("numpy.ma", "pycxxfilt")
+# Our threads would import these on first use, when the job might be forking. The last is for the
+# stock HTTP exporter, which a flush runs on one of them.
+_NEEDED_LATER = ("numpy.ma", "pycxxfilt", "netrc")
 
 # A forked child's copies: collecting them would flush the parent's buffers a second time.
 _abandoned: list[Delivery] = []
