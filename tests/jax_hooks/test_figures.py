@@ -28,7 +28,8 @@ def reasons(spans):
 
 
 def test_a_function_that_jax_finds_in_its_caches_is_not_compiled_again(outcome, telemetry):
-    assert json.loads(outcome[0]).count("jit(again)") == 2
+    # JAX 0.12 prints a line of its own for the compilation that fails.
+    assert json.loads(outcome[0].splitlines()[-1]).count("jit(again)") == 2
     compiles = within(telemetry, "jitted_again", "compile")
     assert reasons(compiles) == [None, "x changed from float32[4,3] to float32[2,3]"]
     assert not [f for f in telemetry.findings("recompile") if f.body.startswith("again")]
