@@ -28,7 +28,7 @@ def reasons(spans):
 
 
 def test_a_function_that_jax_finds_in_its_caches_is_not_compiled_again(outcome, telemetry):
-    # JAX 0.12 prints a line of its own for the compilation that fails.
+    # JAX 0.12 prints a line of its own for the transfer that fails.
     assert json.loads(outcome[0].splitlines()[-1]).count("jit(again)") == 2
     compiles = within(telemetry, "jitted_again", "compile")
     assert reasons(compiles) == [None, "x changed from float32[4,3] to float32[2,3]"]
