@@ -7,7 +7,7 @@ from importlib.metadata import EntryPoint, EntryPoints, entry_points
 from typing import Any
 
 from otel_gpu import forks
-from otel_gpu.errors import UserError, report_fault
+from otel_gpu.errors import UserError
 
 # Named after the module to wait for: `install(recorder, patches)`, run in the job.
 FRAMEWORKS = "otel_gpu.frameworks"
@@ -39,14 +39,3 @@ def load(group: str, name: str) -> Any:
         raise UserError(f"the {name} plug-in is missing: reinstall otel-gpu", status=1)
     with forks.held_off():
         return _installed(group)[name].load()
-
-
-def load_all(group: str) -> dict[str, Any]:
-    """Every plug-in that loads. One that doesn't costs a warning."""
-    loaded = {}
-    for name, point in _installed(group).items():
-        try:
-            loaded[name] = point.load()
-        except Exception as error:
-            report_fault(f"the {name} plug-in", error)
-    return loaded

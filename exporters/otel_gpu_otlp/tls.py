@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +37,16 @@ def _system_authorities() -> bytes | None:
     return authorities
 
 
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ssl.SSLError:
+        raise UserError(f"bad {name}: not PEM, encrypted, or not a matching pair") from None
+    except OSError as error:
+        raise UserError(f"bad {name}: {error.strerror}") from None
+
+
 class TlsFiles(NamedTuple):
     authorities: Path | None
     chain: Path | None
@@ -50,32 +60,27 @@ class TlsFiles(NamedTuple):
         authorities, chain, key = (path.absolute() if path else None for path in paths)
         return cls(authorities, chain, key, names)
 
-    def _load_into(self, context: ssl.SSLContext) -> None:
-        names = self.names
-        name = names["certificate"]
-        try:
-            if self.authorities:
-                context.load_verify_locations(self.authorities)
-            name = f"{names['client_certificate']} or {names['client_key']}"
-            if self.chain:
+    def _load_own(self, context: ssl.SSLContext) -> None:
+        chain, key = self.names["client_certificate"], self.names["client_key"]
+        if self.chain:
+            with _blaming(f"{chain} or {key}"):
                 context.load_cert_chain(self.chain, self.key, _no_password)
-            elif self.key:
-                raise UserError(f"{names['client_key']} needs {names['client_certificate']} too")
-        except ssl.SSLError:
-            raise UserError(f"bad {name}: not PEM, encrypted, or not a matching pair") from None
-        except OSError as error:
-            raise UserError(f"bad {name}: {error.strerror}") from None
+        elif self.key:
+            raise UserError(f"{key} needs {chain} too")
 
     def check(self) -> None:
-        self._load_into(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if self.authorities:
+            with _blaming(self.names["certificate"]):
+                context.load_verify_locations(self.authorities)
+        self._load_own(context)
 
     def context(self) -> ssl.SSLContext:
-        self.check()
-        # Slim images have no store of their own.
-        context = ssl.create_default_context(cafile=self.authorities or _bundled_authorities())
-        if not self.authorities:
-            context.load_default_certs()
-        self._load_into(context)
+        with _blaming(self.names["certificate"]):
+            context = ssl.create_default_context(cafile=self.authorities)
+        if not self.authorities:  # slim images have no store of their own
+            context.load_verify_locations(_bundled_authorities())
+        self._load_own(context)
         return context
 
     def contents(self) -> tuple[bytes | None, bytes | None, bytes | None]:

@@ -114,7 +114,8 @@ class HangWatch:
         if excused or (_serving(states, positions) and not blocked):
             return 0
         world_size = members[0].process.world_size or 1
-        threshold = self._threshold(members, positions, len(members) + len(gone) >= world_size)
+        all_seen = len(members) + len(gone) >= world_size
+        threshold = self._threshold(members, positions, all_seen, blocked)
         # On a GPU, the host hangs wherever it next synchronises, which is often between steps.
         places = zip(members, positions, strict=True)
         stuck = any(_device_is_stuck(each, where, now - threshold // 2) for each, where in places)
@@ -134,7 +135,11 @@ class HangWatch:
         return stalled
 
     def _threshold(
-        self, members: list[ProcessPipeline], positions: list[Position], all_seen: bool
+        self,
+        members: list[ProcessPipeline],
+        positions: list[Position],
+        all_seen: bool,
+        blocked: bool,
     ) -> int:
         if self._fixed is not None:
             return self._fixed
@@ -142,7 +147,7 @@ class HangWatch:
         warm = any(each.inspector.progress.warmed_up for each in members)
         if not steps or (not warm and any(where.in_data or where.root >= 0 for where in positions)):
             return _HANG_BEFORE_STEPS_NS
-        if any(map(_is_blocked, members, positions)):
+        if blocked:
             steps += [each.inspector.progress.longest_wait for each in members]
         return max(_HANG_TIMES * max(steps), _HANG_FLOOR_NS * (1 if all_seen else _UNSEEN_TIMES))
 

@@ -36,8 +36,11 @@ class Position:
     patient: bool = False  # compiling, saving or loading
     waiting: bool = False  # in a collective, or a backward that has them
     in_data: bool = False
-    awaits_device: bool = False
     bare_collective: str = ""  # the name of one that is in no step or call
+
+    @property
+    def awaits_device(self) -> bool:
+        return any(name in WAITS for name in self.names)
 
     def describe(self) -> str:
         return " > ".join(self.names[-4:])
@@ -56,16 +59,14 @@ def position(scopes: Scopes, strings: list[str]) -> Position:
     bare = doing == [SpanType.COLLECTIVE]
     shared = (types == SpanType.BACKWARD) & (scopes.number[rows] != UNKNOWN)
     steps = rows[types == SpanType.STEP]
-    open_names = [strings[name] for name in scopes.name[rows].tolist()]
     return Position(
-        names=open_names,
+        names=[strings[name] for name in scopes.name[rows].tolist()],
         span=int(scopes.span[rows[-1]]),
         root=int(steps[-1]) if len(steps) else -1,
         working=bool(doing),
         patient=SpanType.COMPILE in doing or SpanType.CHECKPOINT in doing,
         waiting=SpanType.COLLECTIVE in doing or bool(shared.any()),
         in_data=SpanType.DATA in doing,
-        awaits_device=any(name in WAITS for name in open_names),
         bare_collective=strings[scopes.name[active[0]]] if bare else "",
     )
 

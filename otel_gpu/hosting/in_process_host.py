@@ -166,7 +166,7 @@ class Host:
 
     def _begin(self) -> None:
         with forks.held_off() as alone:
-            if not alone or self._delivery is not None or self._ended.is_set():
+            if not alone or not self._is_due():
                 return
             try:
                 self._beginning = True  # green threads share the lock

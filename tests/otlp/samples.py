@@ -1,5 +1,6 @@
 """Telemetry to send, numbered so that a loss, a repeat or a change of order shows."""
 
+import os
 import time
 from pathlib import Path
 
@@ -17,6 +18,10 @@ from otel_gpu_otlp.destination import open_destination, resend
 
 EPOCH = 1_700_000_000 * 10**9
 RESOURCE = {"service.name": "sample"}
+
+
+def standard_variables():
+    return {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
 
 
 def spans(first, count, padding=100, epoch=EPOCH):

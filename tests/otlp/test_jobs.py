@@ -2,7 +2,6 @@
 
 import contextlib
 import gzip
-import os
 import re
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import trustme
 
 from otel_gpu_otlp.signals import TRACES
 from tests.fakes.clock import FakeClock
+from tests.otlp.samples import standard_variables
 from tests.otlp.servers import NOT_HTTP, RESET, SILENCE, Answer, Proxy, first
 from tests.support import commands
 from tests.support.run_folders import read_run_folder
@@ -41,10 +41,6 @@ def job(tmp_path_factory):
     bare = [sys.executable, str(commands.write_script(folder, JOB))]
     printed = commands.run(bare, folder, status=7, input="").stdout
     return [commands.OTEL_GPU, "run", "--detail", "full", *bare], printed
-
-
-def standard_variables():
-    return {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
 
 
 def run_job(job, **variables):

@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-import os
 import subprocess
 from pathlib import Path
 
 import pytest
 from grpc import StatusCode
 
-from tests.otlp.samples import Run, export, files, numbers, values
+from tests.otlp.samples import Run, export, files, numbers, standard_variables, values
 from tests.otlp.servers import SILENCE, Answer
 from tests.support import commands
 from tests.support.waiting import until
@@ -21,8 +20,8 @@ both = pytest.mark.parametrize("protocol", list(UNSERVED))
 
 
 def command(folder, status):
-    variables = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
-    return commands.run([commands.OTEL_GPU, "export", folder], Path.cwd(), variables, status).stderr
+    arguments = [commands.OTEL_GPU, "export", folder]
+    return commands.run(arguments, Path.cwd(), standard_variables(), status).stderr
 
 
 def cut_short(endpoint, out=None):

@@ -11,7 +11,9 @@ from otel_gpu.output.steps import StepRows, Steps
 from otel_gpu.pipeline.pipeline import Pipeline
 from otel_gpu.run_folder import RunFolder
 from otel_gpu.settings import Settings
+from otel_gpu_report import terminal
 from otel_gpu_report.collector import Collector
+from otel_gpu_report.summary import summarise
 from tests.support.commands import OTEL_GPU, run, write_script
 
 MS = 10**6
@@ -59,3 +61,7 @@ def report_json(folder, *paths, **options):
 
 def launch(folder, source, *options):
     return [OTEL_GPU, "run", *options, sys.executable, write_script(folder, source)]
+
+
+def text_of(*digests, brief=False):
+    return "\n".join(terminal.render(summarise(digests).summary, brief=brief))

@@ -18,19 +18,15 @@ from otel_gpu.output.metrics import Point
 from otel_gpu.output.spans import Shape, SpanRows, Spans
 from otel_gpu.output.steps import StepRows, Steps
 from otel_gpu.pipeline.pipeline import Pipeline
-from otel_gpu_report import collector, cuts, digest, page, terminal
+from otel_gpu_report import collector, cuts, digest, page
 from otel_gpu_report.collector import Collector
 from otel_gpu_report.summary import summarise
-from tests.report.support import MS, RESOURCE, digest_of, figures_of
+from tests.report.support import MS, RESOURCE, digest_of, figures_of, text_of
 from tests.support.scenario import MAIN, SECOND, Run, Script
 
 
 def types_in(timeline):
     return [timeline.shapes[at].attributes["gpu.span.type"] for at in timeline.shape]
-
-
-def text_of(*digests):
-    return "\n".join(terminal.render(summarise(digests).summary, brief=False))
 
 
 @settings(max_examples=12)

@@ -6,15 +6,11 @@ import numpy as np
 import pytest
 
 from otel_gpu.kinds import Flag, SpanType
-from otel_gpu_report import page, terminal
+from otel_gpu_report import page
 from otel_gpu_report.summary import summarise
 from tests.backends.browser import chromium, open_tab
-from tests.report.support import MS, digest_of, figures_of
+from tests.report.support import MS, digest_of, figures_of, text_of
 from tests.support.scenario import Script
-
-
-def text_of(*digests, brief=False):
-    return "\n".join(terminal.render(summarise(digests).summary, brief=brief))
 
 
 def tiles_of(kept):
