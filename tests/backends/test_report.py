@@ -15,6 +15,11 @@ from tests.support.recordings import FOLDER, needs_recordings
 from tests.support.scenario import MAIN, Script
 
 TIMELINE, STEPS = ".run:not([hidden]) .timeline", ".run:not([hidden]) .steps"
+# As on a busy machine, so that a test which looks before the page has drawn always fails.
+LATE_FRAMES = """{
+    const ask = requestAnimationFrame;
+    window.requestAnimationFrame = (paint) => setTimeout(() => ask(paint), 300);
+}"""
 
 
 def rank(number):
@@ -41,6 +46,7 @@ def opened(browser, path, **options):
     """Whatever is done in the block must raise no error and fetch nothing."""
     with open_tab(browser, path.as_uri(), **options) as tab:
         tab.page.wait_for_selector("html[data-ready]")
+        tab.page.evaluate(f"() => {LATE_FRAMES}")
         yield tab.page
         assert tab.errors == []
         assert tab.requests == [path.as_uri()]
@@ -101,6 +107,7 @@ def test_names_like_html_stay_text(browser, two_ranks):
     with opened(browser, two_ranks) as tab:
         tab.select_option("#process", index=0)
         tab.wait_for_selector(f"{TIMELINE} .choice option:has-text('failed')", state="attached")
+        tab.wait_for_selector(f"{TIMELINE} .ytick:has-text('rank 0')")
         lanes = tab.locator(f"{TIMELINE} .ytick").all_text_contents()
         assert {"rank 0 · <u>main</u>", "rank 0 · GPU 0 · <i>side</i> (9)"} <= set(
             map(str.strip, lanes)
