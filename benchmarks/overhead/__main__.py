@@ -14,8 +14,8 @@ from benchmarks.overhead.estimates import estimate
 from benchmarks.overhead.hosts import Host
 from benchmarks.overhead.training import MODULES, fit
 
-# Our own time is shared among processes, since each has its own layout of code and heap.
-_FEWEST_PROCESSES, _LONGEST_SECONDS = 6, 25
+# A tool's time is shared among processes, since each has its own layout of code and heap.
+_FEWEST_PROCESSES, _LONGEST_SECONDS = 4, 20
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,9 @@ def _beside_peers(
     size: tuple[int, int], label: str, at_most: float, seconds: float, peer_seconds: float
 ) -> list[Result]:
     ours = _pooled(hosts.launcher, "tools:OtelGpu", size, seconds)
-    uncompiled = _Cost.of(_run(hosts.uncompiled, ("job", "tools:OtelGpu"), size, 3 * peer_seconds))
+    uncompiled = _pooled(hosts.uncompiled, "tools:OtelGpu", size, peer_seconds)
     peers = {
-        name: _Cost.of(_run(host, ("job", tool), size, peer_seconds))
+        name: _pooled(host, tool, size, peer_seconds)
         for name, (tool, host) in hosts.PEER_TOOLS.items()
     }
     best = min(peers, key=lambda name: peers[name].added)
@@ -98,11 +98,11 @@ def _afterwards(size: tuple[int, int], seconds: float) -> list[Result]:
 def measure(scale: float = 1) -> list[Result]:
     hosts.check_set_up()
     short, long = fit(0.003), fit(0.030)
-    results = _beside_peers(short, "3 ms", 3, 120 * scale, 4 * scale)
-    cost = _pooled(hosts.with_allocator, "tools:OtelGpuWithAllocator", short, 60 * scale)
+    results = _beside_peers(short, "3 ms", 3, 120 * scale, 8 * scale)
+    cost = _pooled(hosts.with_allocator, "tools:OtelGpuWithAllocator", short, 120 * scale)
     results.append(cost.result("... ours, also reading a simulated allocator", 3))
     # Anything shorter leaves an interval as wide as the target.
-    results += _beside_peers(long, "30 ms", 0.5, 900 * scale, 15 * scale)
+    results += _beside_peers(long, "30 ms", 0.5, 900 * scale, 40 * scale)
     return results + _afterwards(short, 450 * scale)
 
 

@@ -5,9 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import operator
 import pkgutil
+import random
+import statistics
 import sys
 import time
+from collections.abc import Callable
 from typing import Any, Final
 
 from benchmarks.overhead import tools
@@ -17,10 +21,23 @@ from benchmarks.overhead.training import Training, count_calls
 TURNS: Final = ("on", "off", "control")
 _TURN_SECONDS: Final = 0.008
 _WARM_UP_STEPS: Final = 20
+_REST_SECONDS: Final = 2
+_STACK_LEVELS: Final = 128  # enough to reach every part of a page
 
 
 def _other_threads() -> float:
     return time.process_time() - time.thread_time()
+
+
+def _at_any_depth(function: Callable[[], float]) -> float:
+    """Call it from a random place on the C stack.
+
+    PyTorch's kernels run up to 1% quicker at some places than at others. Any wrapper moves them, so
+    from one place each process would credit its tool with a luck that no number of turns averages.
+    """
+    for _ in range(random.randrange(_STACK_LEVELS)):
+        function = functools.partial(operator.methodcaller("__call__"), function)
+    return function()
 
 
 class _Job:
@@ -60,22 +77,38 @@ class _Job:
     def turn(self, on: bool, steps: int) -> float:
         """The stepping thread's CPU seconds for each step."""
         self._switch.set(on)
-        return self._run(on, steps)
+        return _at_any_depth(functools.partial(self._run, on, steps))
+
+
+def _share_of_timers(job: _Job, steps: int) -> float:
+    """The share of a core that the tool's threads take while it is given nothing to record."""
+    before, began = _other_threads(), time.monotonic()
+    while time.monotonic() < began + _REST_SECONDS:
+        job.turn(False, steps)
+    return (_other_threads() - before) / (time.monotonic() - began)
 
 
 def measure(tool: tools.Tool, seconds: float) -> dict[str, Any]:
     job = _Job(tool)
     job.turn(True, _WARM_UP_STEPS)
     steps = max(1, round(_TURN_SECONDS / job.turn(False, 5)))
+    timers = _share_of_timers(job, steps)
     times: dict[str, list[float]] = {turn: [] for turn in TURNS}
-    background, earlier, end = _other_threads(), job.recorded, time.monotonic() + seconds
-    while time.monotonic() < end:
-        for order in itertools.permutations(TURNS):
+    orders = list(itertools.permutations(TURNS))
+    before, earlier, began = _other_threads(), job.recorded, time.monotonic()
+    while time.monotonic() < began + seconds:
+        # A fixed cycle would keep time with the job's own, such as its sampler's refills.
+        random.shuffle(orders)
+        for order in orders:
             for turn in order:
                 times[turn].append(job.turn(turn == "on", steps))
+    elapsed = time.monotonic() - began
     seen = tool.finish()
-    # All of it is put down to the steps with the tool on, even what a timer would do regardless.
-    background = (_other_threads() - background) / (job.recorded - earlier)
+    # Timers run through every turn, so a step bears its length's worth. The rest is for recording.
+    spent = _other_threads() - before
+    timers = min(timers, spent / elapsed)
+    background = timers * statistics.median(times["off"])
+    background += (spent - timers * elapsed) / (job.recorded - earlier)
     return {"times": times, "background": background, "steps": job.recorded, "seen": seen}
 
 
