@@ -21,7 +21,7 @@ from otel_gpu.kinds import Flag, SpanType
 from otel_gpu_jax import internals
 from otel_gpu_jax.gate import Gate
 from otel_gpu_jax.late_spans import LateSpan
-from otel_gpu_jax.signatures import History
+from otel_gpu_jax.signatures import Attempt, History
 
 _STAGE: Final = "/jax/core/compile/"
 _FIRST_STAGE: Final = _STAGE + "jaxpr_trace_duration"
@@ -58,6 +58,7 @@ Call = tuple[Callee, tuple[Any, ...], dict[str, Any], Scope]
 class ThreadState(threading.local):
     call: Call | None = None  # in progress
     scope: Scope | LateSpan | None = None  # the compilation in progress
+    attempt: Attempt | None = None  # and its signature, if it is in a call
     aliases: tuple[str, ...] = ()
     known: dict[str, str]  # its attributes
     cache: str | None = None
@@ -146,7 +147,8 @@ class Compiles:
         name, reason, title = callee.name, None, None
         with Tolerating(Exception):
             title = history.title(name, callee.function)
-            reason = history.reason(name, callee.function, callee.options, args, kwargs)
+            state.attempt = Attempt(name, callee.function, callee.options, args, kwargs)
+            reason = history.reason(state.attempt, callee.function)
         state.aliases, state.known = callee.aliases, {attributes.COMPILE_FUNCTION: title or name}
         if reason is not None:
             state.known[attributes.COMPILE_REASON] = reason
@@ -196,7 +198,9 @@ class Compiles:
         self._end(state.stage_ended or monotonic_ns(), error)
 
     def _end(self, time: int, error: BaseException | None) -> None:
-        scope = self.state.scope
+        scope, attempt, self.state.attempt = self.state.scope, self.state.attempt, None
+        if attempt is not None and error is None:
+            self._history.remember(attempt)
         if isinstance(scope, LateSpan):
             scope.end(time, error)
         elif scope is not None:

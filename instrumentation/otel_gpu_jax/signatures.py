@@ -124,6 +124,21 @@ def _place(function: Any) -> tuple[str, int] | None:
     return (code.co_filename, code.co_firstlineno) if code else None
 
 
+class Attempt:
+    """A call that is being compiled, and may yet fail."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Any,
+        options: Mapping[str, Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        self.key = name, _place(function) or id(function)
+        self.signature = _signature(function, options, args, kwargs)
+
+
 class History:
     """The last compiled signature of each function.
 
@@ -156,24 +171,19 @@ class History:
         reference = self._compiled.get(_signature(function, options, args, kwargs).digest())
         return reference is not None and reference() is function
 
-    def reason(
-        self,
-        name: str,
-        function: Any,
-        options: Mapping[str, Any],
-        args: tuple[Any, ...],
-        kwargs: Mapping[str, Any],
-    ) -> str | None:
-        """Why this call compiles, or `None` if the function has never been compiled."""
-        key = name, _place(function) or id(function)
-        new = _signature(function, options, args, kwargs)
+    def remember(self, attempt: Attempt) -> None:
+        """It has succeeded."""
+        new = attempt.signature
         if len(self._compiled) >= _MAX_SIGNATURES:
             self._compiled.clear()
         self._compiled[new.digest()] = new.function
-        old = self._last.pop(key, None)
-        if len(self._last) >= _MAX_FUNCTIONS:
+        if len(self._last) >= _MAX_FUNCTIONS and attempt.key not in self._last:
             self._last.clear()
-        self._last[key] = new
+        self._last[attempt.key] = new
+
+    def reason(self, attempt: Attempt, function: Any) -> str | None:
+        """Why this call compiles, or `None` if the function has never been compiled."""
+        old, new = self._last.get(attempt.key), attempt.signature
         if old is None:
             return None
         changes = list(_changes(old, new)) or list(_keyword_changes(old, new))

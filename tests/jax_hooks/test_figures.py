@@ -83,6 +83,27 @@ def test_a_step_number_may_be_a_numpy_array(telemetry):
     assert [step["dl.iteration"] for step in telemetry.of_type("step")] == [1000, 2000]
 
 
+FAILS_TO_TRACE = """
+import contextlib
+import jax, numpy as np
+
+@jax.jit
+def pairs(x):
+    return x.reshape(-1, 2)
+
+for length in (3, 3, 4, 5, 5, 6):
+    with contextlib.suppress(Exception):
+        pairs(np.ones(length, "float32"))
+"""
+
+
+def test_a_reason_compares_with_the_last_compilation_that_succeeded(tmp_path):
+    compiles = run_script(FAILS_TO_TRACE, tmp_path, FOUR).telemetry.named("compile pairs")
+    assert [bool(span.error) for span in compiles] == [True, True, False, True, True, False]
+    changes = [f"x changed from float32[4] to float32[{length}]" for length in (5, 5, 6)]
+    assert reasons(compiles) == [None, None, None, *changes]
+
+
 SLOW_TO_TRACE = """
 import time
 import jax
