@@ -79,23 +79,19 @@ class Transport:
         return Reply(Verdict.ACCEPTED, partial.error_message, getattr(partial, signal.rejected))
 
 
-def _prepare_for_grpc() -> None:
+def _claim_grpc() -> None:
     global _grpc_process
     # A forked child inherits the library's locks and pollers without its threads, and aborts or
     # hangs if it calls in.
     _grpc_process = _grpc_process or os.getpid()
     if _grpc_process != os.getpid():
         raise UserError("gRPC is not safe after a fork: use http/protobuf, or `otel-gpu run`")
-    # gRPC would log each failed handshake to the job's terminal. `putenv` leaves `os.environ`,
-    # and so the environment that the launcher gives the job, as it is.
-    if "GRPC_VERBOSITY" not in os.environ:
-        os.putenv("GRPC_VERBOSITY", "NONE")
 
 
 def connect(endpoint: Endpoint) -> Transport:
     """Each library is slow to import, so only the one in use is."""
     if endpoint.options.protocol == "grpc":
-        _prepare_for_grpc()
+        _claim_grpc()
         with forks.held_off():
             from otel_gpu_otlp.grpc_transport import GrpcTransport
 

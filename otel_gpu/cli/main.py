@@ -53,7 +53,17 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
+def _silence_grpc() -> None:
+    """It would log each failed handshake, which we report ourselves.
+
+    `putenv` leaves `os.environ`, and so the environment that the launcher gives the job, as it is.
+    """
+    if "GRPC_VERBOSITY" not in os.environ:
+        os.putenv("GRPC_VERBOSITY", "NONE")
+
+
 def main() -> NoReturn:
+    _silence_grpc()
     try:
         status = _otel_gpu.main(prog_name="otel-gpu", standalone_mode=False)
     except UserError as error:

@@ -268,3 +268,20 @@ def test_a_forked_worker_stays_out_of_the_grpc_that_its_parent_started(serve):
     assert not endpoint.telemetry().named("worker")
     export(backlog())
     assert [len(endpoint.telemetry().named(name)) for name in ("parent", "worker")] == [1, 1]
+
+
+@pytest.mark.parametrize("host", [[], [commands.OTEL_GPU, "run"]], ids=["in-process", "launcher"])
+def test_grpc_leaves_the_environment_of_the_jobs_children_alone(serve, host):
+    endpoint = serve(protocol="grpc")
+    source = """
+        import os, otel_gpu
+
+        otel_gpu.instrument()
+        with otel_gpu.step():
+            pass
+        otel_gpu.flush()
+        os.system("echo ${GRPC_VERBOSITY-unset}")
+    """
+    command = [*host, sys.executable, commands.write_script(Path.cwd(), source)]
+    assert commands.run(command, Path.cwd(), standard_variables()).stdout == "unset\n"
+    assert endpoint.telemetry().of_type("step")
