@@ -130,10 +130,11 @@ class Bottlenecks:
             and kernels >= _LEAST_KERNELS
             and share.part / share.steps / kernels <= _LONGEST_LAUNCH_GAP_NS
         ):
-            message = (
-                f"{idle} {share.describe()}, waiting for the host to launch {kernels:,.0f} "
-                f"kernels that average {words.duration(compute / kernels)}."
-            )
+            message = f"{idle} {share.describe()}, waiting for the host to launch {kernels:,.0f} "
+            if steps.uncounted[window.usual].any():
+                message += "kernels outside its CUDA graphs."
+            else:
+                message += f"kernels that average {words.duration(compute / kernels)}."
             message += "" if self._live else " The profiler may have slowed the host."
             advice = "Use CUDA graphs or torch.compile, or a larger batch."
             found = _found("launch_bound", steps, share, message, advice)

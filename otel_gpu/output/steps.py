@@ -60,6 +60,7 @@ class StepRows(Traced):
     idle_at_length = Column(np.int64, UNKNOWN)  # of `idle_launch`: in gaps that no launch explains
     communication = Column(np.int64, UNKNOWN)  # all collective kernels, hidden or not
     kernels = Column(np.int64, UNKNOWN)
+    uncounted = Column(np.bool_)  # `compute` has graphs in it whose kernels `kernels` lacks
 
     allocated = Column(np.int64, UNKNOWN)
     reserved = Column(np.int64, UNKNOWN)

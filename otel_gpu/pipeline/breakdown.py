@@ -63,6 +63,7 @@ class Breakdown:
             cut_short=heads.flags & Flag.CUT_SHORT != 0,
         )
         steps.kernels = np.where(totals.covered[rows], totals.kernels[rows], UNKNOWN)
+        steps.uncounted = totals.uncounted[rows]
         self._gaps.measure(release, head < 0, steps, heads.thread)
         figures = Figures(steps, rows, position[head], np.zeros(len(release.waits), np.int64))
         known = totals.covered[rows] & ~heads.streamed & ~totals.incomplete[rows]

@@ -71,6 +71,15 @@ def test_a_bottleneck_is_found_once_and_shown_on_a_step(fault, says):
     assert run.latest("otel_gpu.findings", gpu_finding_kind="oom") == [0]
 
 
+def test_a_whole_graphs_time_is_not_shared_among_the_kernels_beside_it():
+    def step(script, number, start):
+        script.kernel("graph", start + 10 * US, 30 * US, type=SpanType.GRAPH)
+        return launch_bound(script, number, start)
+
+    [finding] = play(step).findings
+    assert finding.message.endswith("launch 100 kernels outside its CUDA graphs.")
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_noisy_training_gets_no_finding(seed):
     rng = random.Random(seed)
