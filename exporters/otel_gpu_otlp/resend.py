@@ -142,7 +142,9 @@ class _Export:
         """An endpoint that took nothing may be the wrong one, so it leaves no mark."""
         for survey, untouched in zip(self._surveys, before, strict=True):
             if self._accepted:
-                survey.store.note_finished(survey.undelivered)
+                # Not a signal that had all gone elsewhere, which a later export may yet send here.
+                offered = (s.backlog for s in self._senders if s.backlog.store is survey.store)
+                survey.store.note_finished({each.signal: each.waiting for each in offered})
             else:
                 survey.store.ledger = untouched
                 survey.store.save_ledger()

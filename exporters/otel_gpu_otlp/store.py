@@ -93,8 +93,8 @@ class Store:
             self._note_endpoints([signal])
 
     def note_finished(self, waiting: Mapping[Signal, int]) -> None:
-        """Signals that have nothing left to send count as having gone where the others did."""
-        done = [signal for signal in self.fingerprints if not waiting[signal]]
+        """Those of these signals that have nothing left count as having gone to their endpoints."""
+        done = [signal for signal in self.fingerprints if waiting.get(signal) == 0]
         self._note_endpoints(signal for signal in done if not self.ledger.of(signal).declined)
 
     def _note_endpoints(self, signals: Iterable[Signal]) -> None:

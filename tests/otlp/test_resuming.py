@@ -121,6 +121,23 @@ def test_what_an_endpoint_missed_reaches_it_after_another_has_had_it(
     assert recorded.arrived_once(first)
 
 
+@both
+def test_an_endpoint_that_takes_over_is_not_said_to_have_had_the_other_signals(
+    serve, capsys, recorded, protocol
+):
+    serve(lambda call: call.signal == "metrics" and REFUSED[protocol], protocol)
+    assert not export(recorded.folder)
+    second = serve(protocol=protocol)
+    assert export(recorded.folder)
+    assert {call.signal for call in second.calls} == {"metrics"}
+    assert export(recorded.folder)
+    assert recorded.arrived_once(second)
+    capsys.readouterr()
+    assert export(recorded.folder)
+    assert "has already been delivered;" in capsys.readouterr().err
+    assert recorded.arrived_once(second)
+
+
 def test_a_signal_still_waits_after_the_others_have_gone_elsewhere(serve, monkeypatch):
     first, run = serve(), Run(Path("out"))
     run.send().flush()
