@@ -346,6 +346,8 @@ def test_the_duty_cycle_rests_and_marks_its_figures(tmp_path):
 def test_graphs_that_cupti_reports_while_it_rests_are_no_part_of_the_sample(tmp_path):
     source = """
         gpu.initialise()
+        until(lambda: not gpu.is_traced())  # the first rest may be as short as an instant
+        until(gpu.is_traced)
         until(lambda: not gpu.is_traced())
         capture.flush()
         gpu.launch_graph(["resting"], 111), gpu.synchronize()

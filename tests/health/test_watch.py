@@ -136,10 +136,11 @@ def test_a_hanging_driver_holds_up_nothing_and_repeats_nothing(nvml, start, monk
     until(lambda: value(health, "hw.power"))
     nvml.change(0, hang=1)
     monkeypatch.setattr(watch, "_FRESH_SECONDS", 0)
-    until(lambda: not health.points(time.time_ns()) and ("health", "no_answer") in losses.totals())
+    # Not for the count, which another vendor's library adds to if it is slow to open.
+    until(lambda: not health.points(0) and "nvml has stopped answering" in capsys.readouterr().err)
+    assert ("health", "no_answer") in losses.totals()
     assert health.lookback([], 0, time.time_ns())
     health.stop()
-    assert "nvml has stopped answering" in capsys.readouterr().err
 
 
 def test_a_driver_that_hangs_from_the_start_is_reported(nvml, start, monkeypatch, capsys):

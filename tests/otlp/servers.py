@@ -52,8 +52,9 @@ class _Endpoint:
         self.stopping = threading.Event()
 
     def decide(self, call):
+        behave = self.behave  # a test may change it as soon as it sees the call
         self.calls.append(call)
-        answer = self.behave(call) or Answer(accepts=True)
+        answer = behave(call) or Answer(accepts=True)
         if getattr(answer, "accepts", False):
             self.accepted.append(call)
         if answer == SILENCE:

@@ -111,7 +111,11 @@ def test_down_at_the_start_and_back_later(serve, capsys):
 )
 def test_a_lasting_fault_leaves_it_all_for_export(serve, capsys, protocol, answer, cause):
     endpoint, run = serve(lambda call: answer, protocol), Run()
+    others = set(threading.enumerate())
     run.send().send().close()
+    for thread in set(threading.enumerate()) - others:
+        if thread.name.startswith("otel-gpu"):
+            thread.join()  # or a try that is still under way could be accepted too
     said = capsys.readouterr().err
     assert cause in said
     assert "could not deliver 20 spans, 2 metric points and 2 log records" in said

@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 
 from otel_gpu_report.summary import summarise
+from tests.cuda import support
 from tests.fakes import cuda
 from tests.report.support import MS, figures_of, launch, report, report_json
 from tests.support.commands import run
 
-PRELUDE = """
-import os, time, otel_gpu
-from tests.fakes.cuda import gpu
-
+PRELUDE = f"""{support.PRELUDE}
 def work(**where):
     gpu.launch("gemm", 2_000_000, **where)
     gpu.synchronize()
@@ -20,7 +18,7 @@ def steps(body=work):
     for _ in range(3):
         with otel_gpu.step():
             body()
-    time.sleep(0.5)
+    capture.flush()
 """
 SHORT = "GPU busy time and kernel totals may be too low"
 
@@ -45,7 +43,7 @@ def test_a_job_that_was_captured_whole_has_no_notes(tmp_path):
     [
         ("steps()\nwith gpu.profiler(): steps()", 0),
         ("steps(); steps(lambda: gpu.submit('cudaLaunchKernel_v7000'))", 0),
-        ("work(); time.sleep(0.5); work(); os.kill(os.getpid(), 9)", -9),
+        ("work(); capture.flush(); work(); os.kill(os.getpid(), 9)", -9),
     ],
     ids=["capture ended", "records missing", "killed"],
 )
