@@ -31,6 +31,7 @@ _OF_THE_RUN = {
 }
 # Headers count, since they may choose the tenant.
 _ADDRESSING = re.compile(r"OTEL_EXPORTER_OTLP_(\w+_)?(ENDPOINT|HEADERS)")
+_EXPORTERS = ("OTEL_TRACES_EXPORTER", "OTEL_METRICS_EXPORTER", "OTEL_LOGS_EXPORTER")
 _MENTIONED = "mentioned"
 
 
@@ -43,13 +44,24 @@ def _endpoint(journal: Path) -> str | None:
     return hashlib.sha256(ascii((journal.name, chosen)).encode()).hexdigest()
 
 
+def _turned_off() -> list[str]:
+    return [name for name in _EXPORTERS if os.environ.get(name, "").strip().lower() == "none"]
+
+
+def _is_meant_for_us(journal: Journal) -> bool:
+    """With a signal turned off that its run had on, delivering it would discard that signal."""
+    owner = journal.owner
+    same_signals = owner.settings.get("turned_off", []) == _turned_off()
+    return same_signals and owner.endpoint == _endpoint(journal.path)
+
+
 def describe(journal: Journal, outlet: Outlet) -> None:
     """Note in a new journal what its successor will need."""
     owner = journal.owner
     owner.run_folder = str(outlet.folder.path)
     owner.run_folder_chosen = outlet.folder.chosen
     owner.endpoint = _endpoint(journal.path)
-    owner.settings = outlet.settings.model_dump(include=_OF_THE_RUN)
+    owner.settings = outlet.settings.model_dump(include=_OF_THE_RUN) | {"turned_off": _turned_off()}
     journal.save()
 
 
@@ -111,7 +123,7 @@ def _settle(journal: Journal, settings: Settings, deadline: Callable[[], float])
     elif mentioned.exists() and _is_old(path):
         say(f"removing {path}, which has waited over {KEEP_DAYS} days to be exported")
         journal.remove()
-    elif owner.run_folder is not None and owner.endpoint == _endpoint(path):
+    elif owner.run_folder is not None and _is_meant_for_us(journal):
         say(f"delivering what launcher {owner.pid} left in {path}")
         if not mentioned.exists():
             mentioned.touch()  # so that one which cannot be delivered is not tried for ever

@@ -145,6 +145,16 @@ def test_another_endpoint_gets_none_of_it(tmp_path, receiver):
     assert len(receiver.telemetry().findings("crash")) == 1
 
 
+def test_a_launcher_with_other_signals_turned_off_leaves_it(tmp_path, receiver):
+    env = receiver.environment | {"OTEL_METRICS_EXPORTER": "none"}
+    journal = kill_both(tmp_path, env)
+    said = run(NEXT, tmp_path, env | {"OTEL_TRACES_EXPORTER": "None"}).stderr
+    assert f"otel-gpu export {journal}" in said
+    run(NEXT, tmp_path, env | {"OTEL_TRACES_EXPORTER": "otlp"})
+    assert set(iterations(receiver.telemetry())) == {0, 1, 2}
+    assert not journals(tmp_path)
+
+
 def age(path, days):
     then = time.time() - days * 86400
     for item in (*path.iterdir(), path):
