@@ -12,7 +12,7 @@ from otel_gpu import processes
 from otel_gpu.bootstrap import environment
 from otel_gpu.errors import UserError, report_fault, say
 from otel_gpu.hosting import launcher_child as child
-from otel_gpu.hosting.launcher_signals import Relay
+from otel_gpu.hosting.launcher_signals import Relay, shorten_title
 from otel_gpu.job.config import JobConfig
 from otel_gpu.journal.folder import Journal, is_owned
 from otel_gpu.journal.format import FOLDER_VARIABLE
@@ -94,6 +94,7 @@ def launch(command: Sequence[str], settings: Settings) -> NoReturn:
         run_plainly(command)
 
     relay = Relay(job.pid)
+    shorten_title()
     try:
         try:
             host = _open_host(settings, journal, config, job.pid)
@@ -103,6 +104,8 @@ def launch(command: Sequence[str], settings: Settings) -> NoReturn:
         child.let_go_of(handed)
         relay.renew_witness()
         job.start(environment=host is not None)
+        relay.wait_for(job.outcome)  # if Ctrl-Z has stopped it meanwhile, we must stop too
+        job.check_started()
     except BaseException:
         journal.remove()
         raise

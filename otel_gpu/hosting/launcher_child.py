@@ -20,6 +20,7 @@ _PR_SET_DUMPABLE = 4
 def inherited_environment() -> dict[str, str]:
     """Ours, without the `LC_CTYPE` that Python gives itself in the C locale."""
     environ = dict(os.environ)
+    environ.pop("", None)  # `os.execve` refuses a variable with no name
     with contextlib.suppress(OSError):
         items = Path("/proc/self/environ").read_bytes().split(b"\0")
         given = [os.fsdecode(item[9:]) for item in items if item.startswith(b"LC_CTYPE=")]
@@ -98,7 +99,7 @@ class Child:
     def __init__(self, command: Sequence[str], *environments: Mapping[str, str]) -> None:
         self._name = command[0]
         gate, self._gate = os.pipe()
-        self._failure, failure = os.pipe()
+        self.outcome, failure = os.pipe()  # readable once the command has started, or cannot
         self.pid = os.fork()
         if self.pid == 0:
             try:
@@ -119,15 +120,19 @@ class Child:
         with contextlib.suppress(BrokenPipeError):  # a signal has ended it, as it would the job
             os.write(self._gate, bytes([environment]))
         os.close(self._gate)
-        code = os.read(self._failure, 1)
-        os.close(self._failure)
+
+    def check_started(self) -> None:
+        code = os.read(self.outcome, 1)
+        os.close(self.outcome)
         if code:
-            os.waitpid(self.pid, 0)
+            with contextlib.suppress(ChildProcessError):  # the relay may have collected it
+                os.waitpid(self.pid, 0)
             raise _cannot_run(self._name, code[0])
 
     def cancel(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)  # Ctrl-Z may have stopped it
         os.close(self._gate)
-        os.close(self._failure)
+        os.close(self.outcome)
         os.waitpid(self.pid, 0)
 
 

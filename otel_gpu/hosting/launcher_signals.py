@@ -24,6 +24,21 @@ _BACKGROUND_IO = (Signals.SIGTTIN, Signals.SIGTTOU)
 # Slurm and systemd signal a job's processes one after another.
 _SPREAD_SECONDS = 0.03
 _IDLE_SECONDS = 2.0
+_TITLE = b"otel-gpu run"
+
+
+def shorten_title() -> None:
+    """Take the job's command out of our own command line, as `ps` and `pkill` read it.
+
+    `pkill -f train.py` would signal the job and us but not the witness, so the job would get two.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+        start, end = map(int, fields[45:47])  # `arg_start` and `arg_end`
+        line = Path("/proc/self/cmdline").read_bytes()
+        with open("/proc/self/mem", "r+b", buffering=0) as memory:
+            if len(line) > len(_TITLE) and os.pread(memory.fileno(), end - start, start) == line:
+                os.pwrite(memory.fileno(), _TITLE.ljust(len(line), b"\0"), start)
 
 
 class _Witness:
@@ -80,6 +95,7 @@ class Relay:
 
     def __init__(self, job: int) -> None:
         self._job = job
+        self._statuses: dict[int, int] = {}
         self._suspending = False
         self._witness: _Witness | None = None
         self._caught, wake = os.pipe()
@@ -102,16 +118,23 @@ class Relay:
 
     def wait(self) -> dict[int, int]:
         """Relay until the job ends, and give the wait status of each process that we collected."""
-        statuses: dict[int, int] = {}
-        while True:
-            self._collect(statuses)
-            if self._job in statuses:
-                break
-            select.select([self._caught], [], [], _IDLE_SECONDS)
-            self._pass_on()
+        self.wait_for()
         if self._witness is not None:
             self._witness.dismiss()
-        return statuses
+        return self._statuses
+
+    def wait_for(self, *descriptors: int) -> None:
+        """Relay until one of them can be read, or the job ends."""
+        watched = select.poll()  # `select` fails if we were handed a thousand descriptors
+        for descriptor in (self._caught, *descriptors):
+            watched.register(descriptor, select.POLLIN)
+        while True:
+            self._collect(self._statuses)
+            if self._job in self._statuses:
+                return
+            if any(ready in descriptors for ready, _ in watched.poll(1000 * _IDLE_SECONDS)):
+                return
+            self._pass_on()
 
     def _take(self) -> list[int]:
         try:

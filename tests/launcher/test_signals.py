@@ -9,6 +9,7 @@ import shlex
 import signal
 import sys
 import termios
+from pathlib import Path
 
 import pytest
 
@@ -30,14 +31,16 @@ while True:
 """
 
 
+def family(pid):
+    return [*map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()), pid]
+
+
 def test_a_signal_arrives_once_whoever_it_was_sent_to(tmp_path):
     with started(launch_command(tmp_path, REPORTS), tmp_path) as launcher:
         job = int(launcher.stdout.readline().split()[1])
 
         def to_each(pid, number):  # as Slurm and systemd do
-            with open(f"/proc/{pid}/task/{pid}/children") as file:
-                children = [int(child) for child in file.read().split()]
-            for target in (*children, pid):
+            for target in family(pid):
                 os.kill(target, number)
 
         def relayed():
@@ -52,6 +55,18 @@ def test_a_signal_arrives_once_whoever_it_was_sent_to(tmp_path):
                 assert relayed(), (send, name)
         os.kill(job, signal.SIGKILL)
         assert launcher.wait() == -signal.SIGKILL
+
+
+def test_a_search_by_name_finds_the_job_or_the_launcher_and_never_both(tmp_path):
+    with started(launch_command(tmp_path, REPORTS), tmp_path) as launcher:
+        job = int(launcher.stdout.readline().split()[1])
+        lines = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in family(launcher.pid)}
+
+    def found(words):  # as by `pkill -f`, which would signal each
+        return [pid for pid, line in lines.items() if words in line.replace("\0", " ")]
+
+    assert found("job.py") == found("python") == [job]
+    assert found("otel-gpu run") == [launcher.pid]
 
 
 def test_a_job_that_alone_was_stopped_can_be_continued_alone(tmp_path):
@@ -160,6 +175,46 @@ def test_job_control_in_a_shell(tmp_path, racing):
         user.expect("ready>")
         user.type("echo status $?\n")
         user.expect("status 3")
+
+
+SLOW_TO_START = """
+import os, runpy
+from otel_gpu.hosting import launcher
+open_host = launcher._open_host
+
+def slowly(*arguments):
+    print("setting", "up", os.getpid(), arguments[-1], "end", flush=True)
+    open("gate").close()
+    return open_host(*arguments)
+
+launcher._open_host = slowly
+runpy.run_module("otel_gpu", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(("setting", "status"), [("", 3), ("OTEL_EXPORTER_OTLP_PROTOCOL=bad", 2)])
+def test_ctrl_z_before_the_job_has_started(tmp_path, receiver, setting, status):
+    (tmp_path / "launcher.py").write_text(SLOW_TO_START)
+    os.mkfifo(tmp_path / "gate")
+    shell = ["bash", "--norc", "--noediting", "-i"]
+    env = receiver.environment | {"PS1": "ready>", "HISTFILE": "/dev/null"}
+    with terminal(shell, tmp_path, env) as user:
+        user.type(f"{setting} python launcher.py run sh -c 'exit 3'\n")
+        user.expect("setting up")
+        launcher, job = map(int, user.expect(" end").split())
+        try:
+            user.type("\x1a")
+            until(lambda: state(job) == "T")
+            (tmp_path / "gate").write_text("")
+            if not setting:
+                user.expect("Stopped")
+                user.type("fg\n")
+            until(lambda: state(launcher) is None)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(launcher, signal.SIGKILL)
+        user.type("echo status $?\n")
+        user.expect(f"status {status}")
 
 
 @needs_namespaces

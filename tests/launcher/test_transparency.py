@@ -55,6 +55,17 @@ def test_dispositions_masks_and_descriptors_are_inherited(tmp_path):
             assert run([OTEL_GPU, "run", *probe], tmp_path, **options).stdout == bare != ""
 
 
+def test_over_a_thousand_inherited_descriptors(tmp_path):
+    script = 'ulimit -Sn 2048; for n in {3..1100}; do eval "exec $n</dev/null"; done; exec "$@"'
+    run(["bash", "-c", script, "bash", *launch_command(tmp_path, "exit(4)")], tmp_path, status=4)
+
+
+@pytest.mark.parametrize("disabled", ["false", "true"])
+def test_a_variable_with_no_name_does_not_stop_the_job(tmp_path, disabled):
+    command = ["env", "=odd", OTEL_GPU, "run", "sh", "-c", "exit 4"]
+    run(command, tmp_path, {"OTEL_SDK_DISABLED": disabled}, status=4)
+
+
 def test_the_environment_gains_only_what_recording_needs(tmp_path):
     env = {"LANG": "C", "LC_ALL": "", "LC_CTYPE": "C", "OMP_NUM_THREADS": "7", "PYTHONPATH": "a::b"}
 
