@@ -17,7 +17,8 @@ from otel_gpu.job.track import Track
 from otel_gpu.kinds import SpanType
 from otel_gpu_torch import names, private
 from otel_gpu_torch.calls import Calls
-from otel_gpu_torch.wrappers import Arguments, Keywords, dynamo_is_tracing
+from otel_gpu_torch.training import Training
+from otel_gpu_torch.wrappers import Arguments, Function, Keywords, dynamo_is_tracing
 
 _CALLS: Final = "recording compiled calls"
 _COMPILATIONS: Final = "recording compilations"
@@ -32,8 +33,9 @@ class _Thread(threading.local):
 
 
 class Compiled:
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: Calls, training: Training) -> None:
         self._calls = calls
+        self._training = training
         self._thread = _Thread()
 
     def install_calls(self) -> None:
@@ -55,6 +57,30 @@ class Compiled:
             return None
         if private.is_module_call(source):
             return None
+        optimizer = self._optimizer_of(source)
+        wrapper = (
+            self._call(source, compiled) if optimizer is None else self._step(optimizer, compiled)
+        )
+        private.pass_for_compiled(compiled, wrapper)
+        return wrapper
+
+    def _optimizer_of(self, source: Any) -> Callable[[], Any] | None:
+        """Weakly, the optimizer whose `step` this is. Under a scheduler that is no bound method."""
+        if getattr(source, "__name__", "") == "step":
+            for reference in list(self._calls.optimizers.values()):
+                if getattr(reference(), "step", None) == source:
+                    return reference
+        return None
+
+    def _step(self, optimizer: Callable[[], Any], compiled: Function) -> Function:
+        def begin(track: Track, args: Arguments, kwargs: Keywords) -> Scope | None:
+            self._calls.state().room = 0
+            return self._training.optimizer(track, optimizer())
+
+        wrapper: Function = self._calls.spanned(_CALLS, compiled, begin)
+        return wrapper
+
+    def _call(self, source: Any, compiled: Function) -> Function:
         calls, thread = self._calls, self._thread
         name = f"call {getattr(source, '__name__', type(source).__name__)}"
         bound, frames_before, updates = getattr(source, "__self__", None), 0, False
@@ -77,14 +103,21 @@ class Compiled:
             if updates:
                 scope.track.steps.updated()
 
-        wrapper: Callable[..., Any] = calls.spanned(_CALLS, compiled, begin, end)
-        private.pass_for_compiled(wrapper)
+        wrapper: Function = calls.spanned(_CALLS, compiled, begin, end)
         return wrapper
 
     def install_compilations(self) -> None:
         calls = self._calls
         owner, name = private.COMPILE_FRAME.owner()
         calls.span(_COMPILATIONS, owner, name, self._begin, self._end)
+
+    def install_optimizers(self) -> None:
+        """PyTorch's own optimizers get frames to themselves, but any other may be inlined."""
+
+        def told(args: Arguments, result: object) -> None:
+            self._thread.optimizer_frames += private.traces_optimizer(args[0])
+
+        self._calls.watch("finding compiled optimizers", *private.TRACE_FUNCTION.owner(), told)
 
     def install_reasons(self) -> None:
         def told(args: Arguments, reasons: Any) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, Final
 
 import torch
+from torch.nn.utils.parametrize import ParametrizationList
 
 from otel_gpu.compiled.primitives import lookup
 from otel_gpu.conventions.attributes import MODULE
@@ -31,20 +33,34 @@ _SHAPES: Final = names.shape_attributes
 
 # What a class of module is.
 _PLAIN: Final = 0
-_SCORES: Final = 1  # a loss or a metric: neither it nor anything in it is the model
+_SCORES: Final = (
+    1  # a loss, a metric or a computed weight: neither it nor anything in it is the model
+)
 _MAY_HOLD_MODEL: Final = 2  # a loss by its name alone, as is `ModelWithLoss`
 _NAMED_BY_INSTANCE: Final = 3
 
 
 class _Kinds(dict[type, int]):
+    """Holds only classes that their Python module does. One made in a call may hold a model."""
+
     def __init__(self) -> None:
-        self._loss = private.LOSS_BASE.get()
+        self._scores = private.LOSS_BASE.get(), ParametrizationList
+        self._others: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
     def __missing__(self, cls: type) -> int:
-        if len(self) >= _MAX_CLASSES:  # FX makes a class for every graph
-            self.clear()
+        kind = self._others.get(cls)
+        if kind is None:
+            if len(self) >= _MAX_CLASSES:
+                self.clear()
+            held = getattr(sys.modules.get(cls.__module__), "__dict__", {}).get(cls.__name__)
+            kind = (self if held is cls else self._others)[cls] = self._classify(cls)
+        return kind
+
+    def _classify(self, cls: type) -> int:
         kind = _PLAIN
-        if issubclass(cls, self._loss) or cls.__module__.startswith("torchmetrics."):
+        if issubclass(cls, self._scores) or any(
+            str(base.__module__).startswith("torchmetrics.") for base in cls.__mro__
+        ):
             kind = _SCORES
         elif cls.__name__.endswith(("Loss", "Criterion")):
             kind = _MAY_HOLD_MODEL
@@ -54,7 +70,6 @@ class _Kinds(dict[type, int]):
             or cls.__name__.startswith("FSDP")
         ):
             kind = _NAMED_BY_INSTANCE
-        self[cls] = kind
         return kind
 
 
@@ -153,7 +168,7 @@ class Forwards:
             self._calls.state().room = room
             return "", 0
         name = "" if kind == _SCORES else f"forward {names.class_name(module)}"
-        if kind in (_PLAIN, _SCORES):
+        if kind in (_PLAIN, _SCORES) and type(module) in self._kinds:
             if len(self._plain) >= _MAX_CLASSES:
                 self._plain.clear()
             self._plain[type(module)] = name

@@ -41,8 +41,8 @@ def _install_windows(recorder: Recorder, patches: Patches) -> None:
 
 def install(recorder: Recorder, patches: Patches) -> None:
     calls = Calls(recorder, patches)
-    groups, compiled, ooms = Groups(calls), Compiled(calls), Ooms(calls)
     training = Training(calls)
+    groups, compiled, ooms = Groups(calls), Compiled(calls, training), Ooms(calls)
     now: dict[str, Callable[[], object]] = {
         "leaving DataLoader workers alone": lambda: _leave_workers_alone(recorder, patches),
         "hiding scopes from Dynamo": _hide_api_from_dynamo,
@@ -68,6 +68,8 @@ def install(recorder: Recorder, patches: Patches) -> None:
     def dynamo(module: ModuleType) -> None:
         with patches.attempt("recording compilations"):
             compiled.install_compilations()
+        with patches.attempt("finding compiled optimizers"):
+            compiled.install_optimizers()
         with patches.attempt("recording recompile reasons"):
             compiled.install_reasons()
         with patches.attempt("recording backward compilations"):

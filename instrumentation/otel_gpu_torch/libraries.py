@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import io
 import sys
-from types import ModuleType
+from types import FunctionType, ModuleType
+
+import torch
 
 from otel_gpu.job.scope import Scope
 from otel_gpu.job.track import Track
 from otel_gpu.kinds import SpanType
-from otel_gpu_torch import names
+from otel_gpu_torch import names, private, wrappers
 from otel_gpu_torch.calls import Calls
 from otel_gpu_torch.wrappers import Arguments, Keywords
 
@@ -28,6 +30,9 @@ def install_checkpoints(calls: Calls, module: ModuleType, save: str, load: str) 
 
         original = getattr(module, function)
         wrapper = calls.spanned("recording checkpoints", original, begin)
+        if module is torch and type(original) is FunctionType:
+            wrapper = wrappers.with_parameters_of(original, wrapper)
+            calls.patches.on_undo(private.pass_for_builtin(original, wrapper))
         # Pickle looks a function up where it was defined, and insists on finding the same one.
         for owner in {module, sys.modules.get(original.__module__, module)}:
             if getattr(owner, function, None) is original:

@@ -49,6 +49,10 @@ LOSS_BASE: Final = Place("torch.nn.modules.loss", "_Loss")
 # Runs for every optimizer, whether it is constructed, copied or unpickled.
 OPTIMIZER_MADE: Final = Place("torch.optim", "Optimizer._patch_step_function")
 COMPILE_FRAME: Final = Place(_CONVERT, "_compile")
+# Runs for each function that Dynamo traces, whether as a frame of its own or inlined.
+TRACE_FUNCTION: Final = Place(
+    "torch._dynamo.symbolic_convert", "InstructionTranslatorBase.__init__"
+)
 RECOMPILE_REASONS: Final = Place(
     _CONVERT, "get_and_maybe_log_recompilation_reasons", "get_and_maybe_log_recompilation_reason"
 )
@@ -157,6 +161,14 @@ def compiled_name(code: CodeType, frame_locals: dict[str, Any]) -> tuple[str, st
     return code.co_name, getattr(code, "co_qualname", code.co_name)
 
 
+def traces_optimizer(translator: Any) -> bool:
+    """Whether Dynamo is tracing what PyTorch puts around the `step` of every optimizer."""
+    code = translator.f_code
+    return code.co_name == "wrapper" and any(
+        code is inner for inner in torch.optim.Optimizer.profile_hook_step.__code__.co_consts
+    )
+
+
 def has_instances(optimizer_class: Any) -> bool:
     """Whether an optimizer of this class, or of one derived from it, was ever made."""
     return getattr(optimizer_class.step, "hooked", False) or any(
@@ -191,10 +203,19 @@ def unseen(function: Callable[..., Any]) -> Callable[..., Any]:
     return shielded
 
 
-def pass_for_compiled(wrapper: Any) -> None:
-    """Let `torch.compile` see through a wrapper with a compiled function's attributes."""
+def pass_for_compiled(compiled: Any, wrapper: Any) -> None:
+    """Let `torch.compile`, and a program that wants the eager function, see through a wrapper."""
+    wrapper.__wrapped__ = getattr(compiled, "__wrapped__", compiled)
     if hasattr(wrapper, "_torchdynamo_wrapper_id"):
         wrapper._torchdynamo_wrapper_id = id(wrapper)
+
+
+def pass_for_builtin(original: Any, wrapper: Any) -> Callable[[], object]:
+    """TorchScript knows `torch.save` by identity, and cannot compile it. Gives the way back."""
+    table = getattr(sys.modules.get("torch.jit._builtins"), "_builtin_table", None) or {}
+    if id(original) in table:
+        table[id(wrapper)] = table[id(original)]
+    return lambda: table.pop(id(wrapper), None)
 
 
 def oom_observer_slot(device_type: str, module: ModuleType) -> Callable[[Any], None] | None:

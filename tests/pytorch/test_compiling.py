@@ -21,6 +21,8 @@ def bare(tmp_path_factory):
     [
         *("numbers", "fullgraph", "many_models", "in_place", "function", "graph_breaks"),
         *("whole_step", "compiled_optimizer", "scopes", "other_compilers", "copies", "stack"),
+        *("inlined_optimizer", "compiled_steps", "eager_again"),
+        *("saving_and_loading", "classes_made_in_a_call"),
     ],
 )
 def test_same_as_without_us(job, bare, name):
@@ -49,8 +51,16 @@ def test_a_recompilation_gives_its_reason(job):
 
 def test_steps_end_when_the_optimizer_is_compiled_away(job):
     assert job["whole_step"].outline()[1:] == ["step(call train(backward))"] * 2
-    steps = job["compiled_optimizer"].outline()
-    assert steps[1:] == ["step(forward Net, backward, call update)"] * 2
+    for name in ("compiled_optimizer", "inlined_optimizer"):
+        assert job[name].outline()[1:] == ["step(forward Net, backward, call update)"] * 2
+
+
+def test_a_compiled_step_method_is_an_optimizer_call(job):
+    ran = job["compiled_steps"]
+    step = "step(forward Net, backward, optimizer SGD, optimizer Descent)"
+    assert ran.outline()[1:] == [step] * 2
+    updates = ran.telemetry.named("optimizer SGD")
+    assert [span.attributes.get("dl.optimizer.skipped") for span in updates] == [None, None, True]
 
 
 @since("torch", "2.8", "nothing announces it")

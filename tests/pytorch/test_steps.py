@@ -24,6 +24,7 @@ OUTLINES = {
     "inference_only": ["forward Net"] * 2
     + [f"forward {name}" for name in ("Identity", "Keyed", "Identity", "Identity")],
     "losses": [UNFED],
+    "logging_after_the_update": [UNFED] * 2,
     "recomputation": [UNFED] * 2,
     "replicas": ["forward Net", "forward Spread"],
     "autograd_thread": ["forward Net"],

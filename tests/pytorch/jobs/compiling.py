@@ -1,11 +1,13 @@
 """Run bare and under the launcher: each scenario has to return the same."""
 
 import copy
+import gc
 import io
 import pickle
 import random
 import traceback
 import warnings
+import weakref
 
 import cloudpickle
 import numpy
@@ -126,6 +128,55 @@ def compiled_optimizer():
     return compilations(counter)
 
 
+class Descent(torch.optim.Optimizer):
+    """Unlike PyTorch's own optimizers, it has no graph break."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.sub_(parameter.grad)
+
+
+@scenario
+def inlined_optimizer():
+    counter, model = CompileCounter(), Net()
+    optimizer = Descent(model.parameters())
+
+    @torch.compile(backend=counter)
+    def update():
+        optimizer.step()
+
+    for _ in range(3):
+        model(batch()).sum().backward()
+        update()
+    return compilations(counter)
+
+
+@scenario
+def compiled_steps():
+    counter, model, scaler = CompileCounter(), Net(), torch.amp.GradScaler("cpu")
+    body, head = torch.optim.SGD(model.body.parameters()), Descent(model.head.parameters())
+    torch.optim.lr_scheduler.StepLR(body, 1)  # wraps `step`
+    for optimizer in (body, head):
+        optimizer.step = torch.compile(optimizer.step, backend=counter)
+    for factor in (1, 1, float("inf")):
+        scaler.scale(model(batch()).sum() * factor).backward()
+        scaler.step(body)
+        head.step()
+        scaler.update()
+    return compilations(counter)
+
+
+@scenario
+def eager_again():
+    compiled = torch.compile(train, backend="eager")
+    Net()(batch())
+    return compiled.__wrapped__ is train
+
+
 @scenario
 def lazy_backward():
     model, optimizer = trainee()
@@ -187,6 +238,43 @@ def copies():
         b"otel" in saved.getvalue() + cloudpickle.dumps(model.__call__),
         pickle.loads(pickle.dumps(functions)) == copy.deepcopy(functions) == functions,
     )
+
+
+def dump(x):
+    torch.save(x, "dump.pt")
+    return x
+
+
+@scenario
+def saving_and_loading():
+    torch.save(obj=Net(), f="whole.pt")
+    known = [name in torch.load.__code__.co_varnames for name in ("weights_only", "mmap")]
+    torch.load.__kwdefaults__["weights_only"] = False
+    counter, model = CompileCounter(), torch.load("whole.pt")
+    torch.compile(lambda x: dump(x + 1) + 1, backend=counter)(batch())
+    return known, type(model).__name__, torch.jit._script.script(dump).code, compilations(counter)
+
+
+@scenario
+def classes_made_in_a_call():
+    def wrapped():
+        model = Net()
+
+        class Wrapper(nn.Module):
+            def forward(self, x):
+                return model(x)
+
+        Wrapper()(batch())
+        return weakref.ref(model)
+
+    def parametrized():
+        model = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+        model(batch())
+        return weakref.ref(model)
+
+    models = wrapped(), parametrized()
+    gc.collect()
+    return [model() is None for model in models]
 
 
 @scenario

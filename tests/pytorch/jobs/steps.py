@@ -165,6 +165,20 @@ def losses():
 
 
 @scenario
+def logging_after_the_update():
+    import torchmetrics
+
+    class Average(torchmetrics.MeanMetric):
+        pass
+
+    (model, optimizer), average = trainee(), Average()
+    nn.utils.parametrizations.weight_norm(model.head)
+    for _ in range(2):
+        average(train(model, optimizer, batch()))
+        model.head.weight.norm()
+
+
+@scenario
 def recomputation():
     model, optimizer = trainee()
     for reentrant in (False, True):
