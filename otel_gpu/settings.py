@@ -17,7 +17,6 @@ from otel_gpu.errors import UserError, warn_once
 from otel_gpu.job.config import JobConfig
 
 PREFIX = "OTEL_GPU_"
-DETAILS = ("auto", "full", "summary")
 
 folded = BeforeValidator(lambda text: text.strip().lower() if isinstance(text, str) else text)
 Detail = Annotated[Literal["auto", "full", "summary"], folded]

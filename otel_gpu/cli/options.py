@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from otel_gpu.settings import DETAILS
-
+# Not from `settings`: `run` must start its job even if pydantic cannot be imported.
+_DETAILS = ("auto", "full", "summary")
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
@@ -17,7 +17,7 @@ def detail(default: str) -> Callable[[_Command], _Command]:
     """`default` is only shown: `OTEL_GPU_DETAIL` comes before it."""
     return click.option(
         "--detail",
-        type=click.Choice(DETAILS, case_sensitive=False),
+        type=click.Choice(_DETAILS, case_sensitive=False),
         help=f"Which device work gets a span each.  [default: {default}]",
     )
 

@@ -10,9 +10,8 @@ import click
 
 from otel_gpu.bootstrap.hooks import is_disabled
 from otel_gpu.cli import options
-from otel_gpu.errors import UserError
+from otel_gpu.errors import UserError, report_fault
 from otel_gpu.hosting import launcher
-from otel_gpu.settings import Settings
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -27,6 +26,11 @@ def run(detail: str | None, out: Path | None, command: tuple[str, ...]) -> None:
     if not command:
         raise UserError("no command to run; for example: otel-gpu run python train.py")
     if is_disabled(os.environ):  # the off switch works whatever the other settings are
+        launcher.run_plainly(command)
+    try:
+        from otel_gpu.settings import Settings
+    except Exception as error:  # the job's PYTHONPATH may hide our dependencies with its own
+        report_fault("telemetry", error)
         launcher.run_plainly(command)
     overrides: dict[str, Any] = {"detail": detail, "out": out}
     launcher.launch(command, Settings(**overrides))

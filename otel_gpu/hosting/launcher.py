@@ -16,10 +16,10 @@ from otel_gpu.hosting.launcher_signals import Relay, shorten_title
 from otel_gpu.job.config import JobConfig
 from otel_gpu.journal.folder import Journal, is_owned
 from otel_gpu.journal.format import FOLDER_VARIABLE
-from otel_gpu.settings import Settings
 
 if TYPE_CHECKING:
     from otel_gpu.hosting.launcher_host import Host
+    from otel_gpu.settings import Settings
 
 # They start their tasks from a daemon, maybe on other machines, where our journal is not.
 _REMOTE_STARTERS = ("srun", "sbatch", "jsrun", "aprun")

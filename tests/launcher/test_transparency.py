@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.launcher.jobs import PAUSES, STEPS, iterations, journals, launch_command, started
-from tests.support.commands import OTEL_GPU, otel_gpu, run
+from tests.support.commands import OTEL_GPU, ROOT, otel_gpu, run
 from tests.support.waiting import until
 
 
@@ -183,6 +183,22 @@ def test_a_fault_of_ours_costs_a_warning_and_not_the_job(tmp_path, broken):
     assert done.stderr.count("planted") == 1
     assert "Traceback" not in done.stderr
     assert ("otel-gpu export" in done.stderr) == ("Service" in broken) == bool(journals(tmp_path))
+
+
+@pytest.mark.parametrize("hidden", ["click", "typing_extensions", "numpy"])
+def test_the_jobs_pythonpath_does_not_hide_the_launchers_dependencies(tmp_path, hidden):
+    (tmp_path / f"{hidden}.py").write_text("whose = 'the job'")
+    source = f"{STEPS}\nimport {hidden}; print({hidden}.whose)"
+    done = run(launch_command(tmp_path, source), tmp_path, {"PYTHONPATH": str(tmp_path)})
+    assert done.stdout == "the job\n"
+    assert "otel-gpu: report: " in done.stderr
+
+
+def test_a_pythonpath_that_has_us_and_hides_our_dependencies_costs_a_warning(tmp_path):
+    (tmp_path / "typing_extensions.py").touch()
+    env = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}", "_OTEL_GPU_STRICT": ""}
+    done = run([OTEL_GPU, "run", "sh", "-c", "exit 4"], tmp_path, env, status=4)
+    assert "telemetry failed and is now off" in done.stderr
 
 
 def test_a_stuck_pipeline_cannot_hold_up_exit(tmp_path):
