@@ -33,9 +33,7 @@ _SHAPES: Final = names.shape_attributes
 
 # What a class of module is.
 _PLAIN: Final = 0
-_SCORES: Final = (
-    1  # a loss, a metric or a computed weight: neither it nor anything in it is the model
-)
+_SCORES: Final = 1  # a loss, a metric or a computed weight: nothing of it is the model
 _MAY_HOLD_MODEL: Final = 2  # a loss by its name alone, as is `ModelWithLoss`
 _NAMED_BY_INSTANCE: Final = 3
 
