@@ -14,7 +14,7 @@ import numpy as np
 
 from otel_gpu import ranks
 from otel_gpu.arrays import find
-from otel_gpu.batch import Batch, Process
+from otel_gpu.batch import Batch, Process, Scopes
 from otel_gpu.job.step_ids import StepIds
 from otel_gpu.kinds import UNKNOWN, Flag, SpanType
 from otel_gpu.readers.builder import extent
@@ -49,6 +49,13 @@ def _numbered_steps(batch: Batch) -> np.ndarray[tuple[int], np.dtype[np.intp]]:
     return rows[np.argsort(scopes.start[rows], kind="stable")]
 
 
+def _move_ids(scopes: Scopes) -> None:
+    """Every file counts its spans from 1, and several may share a trace. Their order is kept."""
+    offset = np.uint64(int.from_bytes(os.urandom(8), "little") >> 1)
+    scopes.span = scopes.span + offset
+    scopes.parent[scopes.parent != 0] += offset
+
+
 class Job:
     def __init__(self, members: list[Member]) -> None:
         """`members` come in order of their first times."""
@@ -76,6 +83,7 @@ class Job:
             run_id=run_id or process.run_id or self._token,
             clock_offset=process.clock_offset + shift,
         )
+        _move_ids(batch.scopes)
         if distributed:
             self._share_steps(member, batch)
 

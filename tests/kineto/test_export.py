@@ -74,6 +74,14 @@ def test_a_folder_of_ranks_is_one_job(tmp_path):
     assert not telemetry.orphans()
 
 
+def test_ranks_in_one_trace_share_no_span_id(tmp_path):
+    files = [rank_file(tmp_path, rank) for rank in (0, 1)]
+    telemetry = otel_gpu(["export", *files], tmp_path).telemetry
+    assert len({(span.trace, span.id) for span in telemetry.spans}) == len(telemetry.spans)
+    for kernel in telemetry.of_type("kernel"):
+        assert telemetry.parent(kernel).resource == kernel.resource
+
+
 def test_ranks_share_traces_without_their_first_and_may_repeat_a_step(tmp_path):
     files = [rank_file(tmp_path, rank) for rank in (1, 2)]
     files.append(rank_file(tmp_path, 1, first=6, at=AT + 10**6))
