@@ -95,7 +95,7 @@ class Pruner:
         order = sorted(range(len(starts)), key=lambda row: (starts[row] << 64) - ends[row])
         roles = self._roles
         # Until when the thread stays inside each of these.
-        leaf = node = forward = optimizer = UNKNOWN
+        leaf = node = forward = optimizer = data = UNKNOWN
         previous = Node(UNKNOWN, UNKNOWN, Role(0, ""), False, False)
         for row in order:
             start, end = starts[row], ends[row]
@@ -116,7 +116,8 @@ class Pruner:
                     shown = following < len(launches) and launches[following] <= end
             elif kind == SpanType.FORWARD:
                 # Only the outermost module is the model, and recomputation is part of backward.
-                if end <= max(forward, node, optimizer):
+                # Those in a fetch are transforms.
+                if end <= max(forward, node, data):
                     role = role._replace(type=SpanType.RANGE)
                 else:
                     forward, role = end, role._replace(name=f"forward {role.name}")
@@ -124,6 +125,8 @@ class Pruner:
                 if end <= optimizer:
                     role = role._replace(type=SpanType.RANGE)
                 optimizer = max(end, optimizer)
+            elif kind == SpanType.DATA:
+                data = max(end, data)
             if kind and (shown or outermost_node):
                 previous = Node(start, end, role, shown, end <= node)
                 yield previous

@@ -196,3 +196,21 @@ def test_merged_processes_are_not_guessed_at(path, capsys):
     batch = read(path, document([*launched("k", AT), *other]))
     assert (len(batch.activities), len(batch.launches)) == (1, 0)
     assert "several processes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("outer", "kind"),
+    [
+        ("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", ("range", "Net")),
+        ("Optimizer.step#SGD.step", ("forward", "forward Net")),
+    ],
+)
+def test_a_module_is_a_transform_in_a_fetch_and_the_model_in_a_closure(path, outer, kind):
+    events = [
+        span("user_annotation", outer, AT, 100),
+        span("python_function", "nn.Module: Net_0", AT + 10, 50),
+        span("python_function", "nn.Module: Head_0", AT + 200, 50),
+    ]
+    batch = read(path, document(events))
+    found = [(labels(SpanType)[s["type"]], s["name"]) for s in rows(batch, batch.scopes)]
+    assert found[1:] == [kind, ("forward", "forward Head")]
