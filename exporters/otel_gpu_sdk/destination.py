@@ -36,6 +36,8 @@ _STAGE = "sdk"
 # In columns, a waiting span takes about 100 bytes and a value 8.
 _MAX_WAITING = {"spans": 500_000, "values": 4_000_000, "findings": 1000}
 _VALUES_PER_TASK = 10_000
+# A simple processor makes a request for each span. If this many take seconds, it has stalled.
+_SPANS_PER_PROGRESS = 16
 # Of the CPU budget. The pipeline has half, and a little is left for the threads that sample.
 _SPANS_SHARE, _STEPS_SHARE, _KERNELS_SHARE = 0.18, 0.18, 0.04
 # First guesses, until the app's SDK has been timed.
@@ -80,6 +82,7 @@ class SdkDestination(Destination):
         self._histograms: Histograms | None = None
         self._samples: list[Samples] = []
         self._recorded_at = 0.0
+        self._missed = 0  # values with no meter provider, and in no histogram's points yet
         self._lock = threading.Lock()
         self._waiting: Counter[str] = Counter()
         self._broken: set[str] = set()
@@ -170,7 +173,9 @@ class SdkDestination(Destination):
         if self._unflushed + count > self._burst:
             self._flush_spans()
         flushed = time.thread_time()
-        writer.write(spans, first, count)
+        for at in range(first, first + count, _SPANS_PER_PROGRESS):
+            writer.write(spans, at, min(_SPANS_PER_PROGRESS, first + count - at))
+            self._worker.note_progress()
         self._unflushed += count
         making = time.thread_time() - flushed
         # Exporting costs about as much again, even when it is done on the processor's thread.
@@ -179,7 +184,9 @@ class SdkDestination(Destination):
     def _flush_spans(self) -> None:
         count, self._unflushed = self._unflushed, 0
         provider = self._providers.traces()
-        if hasattr(provider, "force_flush") and provider.force_flush(_FLUSH_MILLISECONDS) is False:
+        ended = provider in self._providers.shut_down  # not every processor tells
+        flushable = hasattr(provider, "force_flush")
+        if (flushable and provider.force_flush(_FLUSH_MILLISECONDS) is False) or ended:
             warning = (
                 "spans may be lost: the app's tracer provider has shut down or timed out, "
                 "or one of its processors' force_flush() does not return True"
@@ -189,9 +196,12 @@ class SdkDestination(Destination):
     def send_metrics(self, resource: Attributes, points: Sequence[Point]) -> None:
         provider = self._providers.metrics()
         if provider is None:
-            warning = "metrics are not exported: the app has no meter provider"
-            self._lose("no_provider", len(points), warning)
+            self._missed = 0
+            if self._providers.exist():  # else they have gone where the launcher would send them
+                warning = "metrics are not exported: the app has no meter provider"
+                self._lose("no_provider", len(points), warning)
             return
+        self._count_missed()
         if provider in self._providers.shut_down:
             return  # it had them just before; what has been measured since is counted as samples
         meter, readings = readings_of(provider)
@@ -212,11 +222,19 @@ class SdkDestination(Destination):
         if provider in self._providers.shut_down:
             warning = "metrics are not exported: the app's meter provider has shut down"
             self._lose("no_provider", len(values), warning)
-        elif provider is not None:  # else its points are counted as lost
+        elif provider is None:
+            self._missed += len(values)
+        else:
+            self._count_missed()
             attributes = {**attributes, **self._point_attributes}
             self._samples.append(Samples(metric, attributes, values, exemplars))
             if time.monotonic() > self._recorded_at + 1:
                 self._record_samples()
+
+    def _count_missed(self) -> None:
+        missed, self._missed = self._missed, 0
+        warning = "histograms lack what was measured just before the app set its meter provider"
+        self._lose("no_provider", missed, warning)
 
     def _record_samples(self) -> None:
         """Many batches go together, so that thinning treats every series alike."""

@@ -7,6 +7,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from otel_gpu.hosting.in_process_shelter import claim_thread
+
 # A task takes milliseconds unless it is waiting for a collector, which then is not answering.
 _STALL_SECONDS = 5.0
 
@@ -38,6 +40,10 @@ class Worker:
             self._tasks.append(task)
             self._progress.notify_all()
 
+    def note_progress(self) -> None:
+        """For a long task to say that it has not stalled."""
+        self._busy_since = time.monotonic()
+
     def wait(self, deadline: float | None) -> bool:
         """Whether the tasks given so far were done by the deadline, and without stalling."""
         with self._progress:
@@ -62,6 +68,7 @@ class Worker:
             return None if self._stopped else self._tasks.popleft()
 
     def _run(self) -> None:
+        claim_thread()
         while (task := self._next()) is not None:
             task()
             with self._progress:

@@ -38,17 +38,21 @@ _NEEDED_LATER = ("numpy.ma", "pycxxfilt", "netrc")
 _abandoned: list[Delivery] = []
 
 
-class _Gate(Destination):
+def _gated(destination: Destination, is_open: Callable[[], bool], *ungated: str) -> Destination:
     """A destination that is given nothing, and so limits nothing, while `is_open` says no."""
 
-    def __init__(self, destination: Destination, is_open: Callable[[], bool]) -> None:
-        def call(name: str, *args: Any, **kwargs: Any) -> Any:
-            passes = name in ("flush", "close") or is_open()
-            return getattr(destination if passes else Destination(), name)(*args, **kwargs)
+    def call(name: str, *args: Any, **kwargs: Any) -> Any:
+        passes = name in ("flush", "close", *ungated) or is_open()
+        return getattr(destination if passes else Destination(), name)(*args, **kwargs)
 
-        for name, member in vars(Destination).items():
-            if callable(member) and not name.startswith("_"):
-                setattr(self, name, functools.partial(call, name))
+    # A class of its own, since that is where `Fanout.offers` looks for what a destination wants.
+    methods = {
+        name: staticmethod(functools.partial(call, name))
+        for name, member in vars(Destination).items()
+        if callable(member) and getattr(type(destination), name) is not member
+    }
+    gate: type[Destination] = type("Gate", (Destination,), methods)
+    return gate()
 
 
 def _destinations(outlet: AppOutlet) -> list[Destination]:
@@ -57,9 +61,10 @@ def _destinations(outlet: AppOutlet) -> list[Destination]:
     if exist():
         outlet.remote = True
         return open_destinations(outlet, ["sdk"])
-    own = open_destinations(outlet)
-    gates = [_Gate(destination, lambda: not exist()) for destination in own]
-    return [*gates, *(_Gate(sdk, exist) for sdk in open_destinations(outlet, ["sdk"]))]
+    own = [_gated(each, lambda: not exist()) for each in open_destinations(outlet)]
+    # It sees all metrics, to count the values that fall between the others' last and its first.
+    sdk = open_destinations(outlet, ["sdk"])
+    return [*own, *(_gated(each, exist, "send_samples", "send_metrics") for each in sdk)]
 
 
 class Delivery:

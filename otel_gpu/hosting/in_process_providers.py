@@ -13,6 +13,13 @@ def _configured(provider: Any) -> Any:
     return provider if hasattr(provider, "force_flush") else None
 
 
+def _is_chosen(provider: Any) -> bool:
+    """Until a global provider is set the API gives a proxy for it, which only stands for that."""
+    kind = type(provider)
+    is_proxy = kind.__module__.startswith("opentelemetry.") and "Proxy" in kind.__name__
+    return provider is not None and not is_proxy
+
+
 def _global(api: ModuleType | None, getter: str) -> Any:
     # An API that the app has not imported has no provider, and one half imported has no getter.
     get = getattr(api, getter, None)
@@ -29,17 +36,17 @@ class Providers:
     shut_down: list[Any] = field(default_factory=list)  # those that the app has ended
 
     def traces(self) -> Any:
-        if self.tracer_provider is not None:
+        if _is_chosen(self.tracer_provider):
             return self.tracer_provider
         return _global(sys.modules.get("opentelemetry.trace"), "get_tracer_provider")
 
     def metrics(self) -> Any:
-        if self.meter_provider is not None:
+        if _is_chosen(self.meter_provider):
             return self.meter_provider
         return _global(sys.modules.get("opentelemetry.metrics"), "get_meter_provider")
 
     def logs(self) -> Any:
-        if self.logger_provider is not None:
+        if _is_chosen(self.logger_provider):
             return self.logger_provider
         api = sys.modules.get("opentelemetry.logs") or sys.modules.get("opentelemetry._logs")
         return _global(api, "get_logger_provider")

@@ -24,6 +24,7 @@ _JITTERING = (
     "opentelemetry.exporter.otlp.proto.http.metric_exporter",
     "opentelemetry.exporter.otlp.proto.http.trace_exporter",
 )
+_RESERVOIRS = "opentelemetry.sdk.metrics._internal.exemplar.exemplar_reservoir"
 
 
 def precede_shutdowns(patches: Patches, deliver: Callable[[Any], None]) -> None:
@@ -53,12 +54,15 @@ def spare_random(patches: Patches) -> None:
     """The OTLP exporters draw their jitter from `random`, over HTTP for every request.
 
     Those requests are made on our account, at no fixed moment, so a job that shuffles its data
-    with a seeded `random` would stop being repeatable.
+    with a seeded `random` would stop being repeatable. The same goes for the SDK's choice of
+    exemplars among our measurements.
     """
 
     def install(module: ModuleType) -> None:
         if vars(module).get("random") is random:
             patches.replace(module, "random", random.SystemRandom())
+        if vars(module).get("randrange") is random.randrange:
+            patches.replace(module, "randrange", random.SystemRandom().randrange)
 
-    for module in _JITTERING:
+    for module in (*_JITTERING, _RESERVOIRS):
         patches.when_imported(module, install)

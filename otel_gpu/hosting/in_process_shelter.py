@@ -33,6 +33,11 @@ def is_reentered() -> bool:
     return getattr(_working, "ident", None) == threading.get_ident()
 
 
+def claim_thread() -> None:
+    """This thread is one that delivery waits for, so the app's code on it cannot wait for that."""
+    _working.ident = threading.get_ident()
+
+
 def _holds_import_lock() -> bool:
     """Python says only whether somebody does. After our own turn at it, that can only be us."""
     if _imp.lock_held():

@@ -1,0 +1,161 @@
+"""Providers that come late, end early, are slow, or are not set up the stock way."""
+
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from opentelemetry import metrics as metrics_api
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from otel_gpu import errors
+from otel_gpu.conventions import metrics
+from otel_gpu.hosting.in_process_delivery import _destinations
+from otel_gpu.hosting.in_process_outlet import AppOutlet
+from otel_gpu.output.fanout import Fanout
+from otel_gpu.run_folder import RunFolder
+from otel_gpu.settings import Settings
+from otel_gpu_sdk import worker
+from tests.ecosystem.apps import run_app, step_count
+from tests.ecosystem.test_sdk_destination import OURS, App, kernels, point
+
+
+@pytest.fixture(autouse=True)
+def nothing_said_yet(monkeypatch):
+    monkeypatch.setattr(errors, "_warned", set())
+
+
+def test_an_sdk_set_up_after_the_first_step_gets_histograms_and_its_sampler_a_say(tmp_path):
+    source = """
+        from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
+
+        otel_gpu.instrument()
+        steps(1)
+        otel_gpu.flush()
+        set_up(sampler=ALWAYS_OFF)
+        steps(2)
+    """
+    telemetry = run_app(source, tmp_path).telemetry
+    counts = {p.resource["service.name"]: p.count for p in telemetry.latest("dl.step.duration")}
+    assert counts == {"app": 1, "shop": 2}
+    assert [span.resource["service.name"] for span in telemetry.of_type("step")] == ["app"]
+
+
+def test_values_that_just_miss_a_late_meter_provider_are_counted(tmp_path, monkeypatch, capsys):
+    app = App()
+    monkeypatch.setattr("opentelemetry.trace.get_tracer_provider", lambda: None)
+    monkeypatch.setattr(metrics_api, "get_meter_provider", lambda: None)
+    outlet = AppOutlet(Settings(), True, RunFolder(tmp_path / "run"))
+    fanout = Fanout(_destinations(outlet), outlet.losses)
+
+    def measure(count):
+        fanout.call("send_samples", metrics.STEP_DURATION, {}, np.full(count, 0.5))
+
+    measure(7)
+    fanout.call("send_metrics", OURS, [point(metrics.ALLOCATED, 1)])  # the run folder has those
+    measure(5)
+    monkeypatch.setattr(metrics_api, "get_meter_provider", lambda: app.metrics)
+    measure(3)
+    fanout.call("close", None)
+    assert app.collect()["dl.step.duration"].data.data_points[0].count == 3
+    assert outlet.losses.totals() == {("sdk", "no_provider"): 5}
+    assert "before the app set its meter provider" in capsys.readouterr().err
+
+
+def test_the_apis_proxies_stand_for_the_global_providers(tmp_path):
+    source = """
+        otel_gpu.instrument(trace.get_tracer_provider(), metrics.get_meter_provider())
+        set_up()
+        steps(3)
+    """
+    outcome = run_app(source, tmp_path)
+    assert len(outcome.telemetry.of_type("step")) == step_count(outcome.telemetry) == 3
+    assert outcome.stderr == ""
+
+
+def test_spans_after_a_shutdown_are_counted_though_the_processor_does_not_tell(tmp_path):
+    source = """
+        from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+
+        traces = TracerProvider()
+        traces.add_span_processor(SpanProcessor())
+        otel_gpu.instrument(traces, set_up(globally=False)[1])
+        steps(2)
+        traces.shutdown()
+        steps(3)
+        otel_gpu.flush()
+    """
+    outcome = run_app(source, tmp_path)
+    dropped = outcome.telemetry.latest("otel_gpu.dropped")
+    assert {p.attributes["otel_gpu.reason"]: p.value for p in dropped}.get("not_flushed") == 6
+    assert "has shut down" in outcome.stderr
+
+
+def test_an_exporter_that_takes_its_time_over_each_span_has_not_stalled(monkeypatch, capsys):
+    midway, looked_at = threading.Event(), threading.Event()
+    now = [0.0]
+
+    def monotonic():
+        if midway.is_set():
+            looked_at.set()
+        return now[0]
+
+    class Distant(InMemorySpanExporter):
+        def export(self, spans):
+            if now[0] < 2 * worker._STALL_SECONDS:
+                now[0] += 0.1
+            else:
+                midway.set()
+                looked_at.wait(60)
+            return super().export(spans)
+
+    monkeypatch.setattr(worker, "time", SimpleNamespace(monotonic=monotonic))
+    app = App(exporter=Distant())
+    destination = app.open()
+    destination.send_spans(kernels(200))
+    assert midway.wait(60)
+    destination.close(None)
+    assert capsys.readouterr().err == ""
+    assert len(app.exporter.get_finished_spans()) == 200
+
+
+def test_choosing_exemplars_leaves_the_random_sequence_alone(tmp_path):
+    source = """
+        import random
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+        from opentelemetry.sdk.metrics.view import ExponentialBucketHistogramAggregation, View
+
+        view = View(instrument_name="dl.step.duration",
+                    aggregation=ExponentialBucketHistogramAggregation())
+        meters = MeterProvider([InMemoryMetricReader()], views=[view])
+        otel_gpu.instrument(set_up(globally=False)[0], meters)
+        state = random.getstate()
+        steps(50)
+        otel_gpu.flush()
+        print(random.getstate() == state)
+    """
+    outcome = run_app(source, tmp_path, {"OTEL_METRICS_EXEMPLAR_FILTER": "always_on"})
+    assert outcome.stdout == "True\n"
+
+
+def test_a_processor_that_flushes_as_each_trace_ends_does_not_wait_for_itself(tmp_path):
+    source = """
+        from opentelemetry.sdk.trace import SpanProcessor
+
+        class Flushing(SpanProcessor):
+            def on_end(self, span):
+                if span.parent is None:
+                    otel_gpu.flush()
+
+            def force_flush(self, timeout_millis=None):
+                return True
+
+        set_up()[0].add_span_processor(Flushing())
+        otel_gpu.instrument()
+        with trace.get_tracer("shop").start_as_current_span("request"):
+            steps(1)
+    """
+    outcome = run_app(source, tmp_path)
+    assert len(outcome.telemetry.of_type("step")) == 1
+    assert outcome.stderr == ""
