@@ -92,7 +92,7 @@ def _join_allocators(earlier: Allocator, later: Allocator) -> Allocator:
 
 
 def _join(earlier: Process, later: Process) -> Process:
-    """A process whose launcher was killed: the rest of it came from its journal."""
+    """Two stretches of one process: before and after its launcher was killed, or two profiles."""
     series = {(each.name, each.training): each for each in earlier.series}
     for each in later.series:
         key = (each.name, each.training)
@@ -116,6 +116,24 @@ def _join(earlier: Process, later: Process) -> Process:
         host_memory=_join_curves(earlier.host_memory, later.host_memory),
         timelines=later.timelines + earlier.timelines,
     )
+
+
+def _join_profiles(run: Run) -> dict[str, str]:
+    """A profiler's schedule writes a file for each cycle. Gives the id that each went under."""
+    joined: list[Process] = []
+    places: dict[tuple[object, ...], int] = {}
+    ids = {}
+    for process in sorted(run.processes, key=lambda each: each.first):
+        key = (process.host, process.pid, process.rank)
+        at = places.get(key)
+        if at is not None and process.pid is not None and joined[at].last <= process.first:
+            joined[at] = _join(joined[at], process)
+            ids[process.id] = joined[at].id
+        else:
+            places[key] = len(joined)
+            joined.append(process)
+    run.processes = joined
+    return ids
 
 
 def find_runs(digests: Sequence[Digest]) -> tuple[list[Run], list[Finding]]:
@@ -143,7 +161,10 @@ def find_runs(digests: Sequence[Digest]) -> tuple[list[Run], list[Finding]]:
             runs.append(run)
 
     homes = {}
+    ids: dict[str, str] = {}
     for run in runs:
+        if not run.live:
+            ids |= _join_profiles(run)
         run.processes.sort(key=lambda each: (each.rank is None, each.rank or 0, each.first))
         for process in run.processes:
             at = run.launcher[process.id] = processes[process.id][0]
@@ -152,7 +173,8 @@ def find_runs(digests: Sequence[Digest]) -> tuple[list[Run], list[Finding]]:
     strays: list[Finding] = []
     findings = {(f.process, f.kind, f.time, f.message): f for d in digests for f in d.findings}
     for finding in findings.values():
-        homes.get(finding.process or "", strays).append(finding)
+        owner = ids.get(finding.process or "", finding.process)
+        homes.get(owner or "", strays).append(replace(finding, process=owner))
     # The times of profiler files are not dates.
     runs.sort(key=lambda run: (-run.last if run.live else 0, run.processes[0].name))
     return runs, strays

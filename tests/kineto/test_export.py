@@ -12,6 +12,7 @@ import pytest
 
 from tests.kineto import traces
 from tests.kineto.traces import BASE, write
+from tests.report.support import report_json
 from tests.support.commands import OTEL_GPU, environment, otel_gpu, run, write_script
 from tests.support.run_folders import read_run_folder
 
@@ -80,6 +81,15 @@ def test_ranks_in_one_trace_share_no_span_id(tmp_path):
     assert len({(span.trace, span.id) for span in telemetry.spans}) == len(telemetry.spans)
     for kernel in telemetry.of_type("kernel"):
         assert telemetry.parent(kernel).resource == kernel.resource
+
+
+def test_the_report_adds_up_the_cycles_of_each_rank(tmp_path):
+    for rank in (0, 1):
+        for cycle in range(3):
+            rank_file(tmp_path / "job", rank, first=10 * cycle, at=AT + cycle * 10**6)
+    [job] = report_json(tmp_path, "job")["runs"]
+    assert [(each["rank"], each["steps"]["count"]) for each in job["processes"]] == [(0, 6), (1, 6)]
+    assert sum(each["count"] for each in job["kernels"]) == 2 * 6 * 4
 
 
 def test_ranks_share_traces_without_their_first_and_may_repeat_a_step(tmp_path):
