@@ -49,7 +49,7 @@ def _gated(destination: Destination, is_open: Callable[[], bool], *ungated: str)
     methods = {
         name: staticmethod(functools.partial(call, name))
         for name, member in vars(Destination).items()
-        if callable(member) and getattr(type(destination), name) is not member
+        if not name.startswith("_") and getattr(type(destination), name) is not member
     }
     gate: type[Destination] = type("Gate", (Destination,), methods)
     return gate()
