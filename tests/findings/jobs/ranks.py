@@ -1,5 +1,6 @@
 """Trains with DDP or FSDP over gloo. Usage: ranks.py ddp|fsdp FAULT RANK."""
 
+import gc
 import os
 import signal
 import sys
@@ -7,6 +8,7 @@ import time
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would keep the group in its default arguments
 
 wrapper, fault, culprit = sys.argv[1:]
 dist.init_process_group("gloo")
@@ -38,4 +40,7 @@ for step in range(17):
         time.sleep(600)  # without the backward, and so without its collectives
     loss.backward()
     optimizer.step()
+# Only so are gloo's threads joined. One that wants the GIL as Python ends would abort the rank.
+del model, optimizer, loss
+gc.collect()
 dist.destroy_process_group()

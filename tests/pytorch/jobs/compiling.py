@@ -114,9 +114,8 @@ def whole_step():
     return [step(model, optimizer, batch()) for _ in range(3)], compilations(counter)
 
 
-@scenario
-def compiled_optimizer():
-    counter, (model, optimizer) = CompileCounter(), trainee()
+def compiled_updates(model, optimizer):
+    counter = CompileCounter()
 
     @torch.compile(backend=counter)
     def update():
@@ -126,6 +125,11 @@ def compiled_optimizer():
         model(batch()).sum().backward()
         update()
     return compilations(counter)
+
+
+@scenario
+def compiled_optimizer():
+    return compiled_updates(*trainee())
 
 
 class Descent(torch.optim.Optimizer):
@@ -142,17 +146,8 @@ class Descent(torch.optim.Optimizer):
 
 @scenario
 def inlined_optimizer():
-    counter, model = CompileCounter(), Net()
-    optimizer = Descent(model.parameters())
-
-    @torch.compile(backend=counter)
-    def update():
-        optimizer.step()
-
-    for _ in range(3):
-        model(batch()).sum().backward()
-        update()
-    return compilations(counter)
+    model = Net()
+    return compiled_updates(model, Descent(model.parameters()))
 
 
 @scenario

@@ -79,6 +79,23 @@ def restart():
         sys.exit(1)
 
 
+def let_gloo_finish():
+    """FSDP's caches keep its threads alive, and one that wants the GIL as Python ends aborts."""
+    tasks = Path("/proc/self/task").iterdir()
+    workers = [task / "stat" for task in tasks if "pt_gloo" in name_of(task)]
+    quiet = 0
+    while quiet < 3:
+        time.sleep(0.01)
+        quiet = 0 if any(") R " in stat.read_text() for stat in workers) else quiet + 1
+
+
+def name_of(task):
+    try:
+        return (task / "comm").read_text()
+    except OSError:  # it has ended
+        return ""
+
+
 if __name__ == "__main__":
     store, rank, size = next(dist.rendezvous("env://"))
     # torchrun's store outlives an attempt, and gloo would find the last one's addresses in it.
@@ -86,4 +103,5 @@ if __name__ == "__main__":
         store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     globals()[sys.argv[1]]()
+    let_gloo_finish()
     dist.destroy_process_group()
