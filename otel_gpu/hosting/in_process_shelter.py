@@ -77,7 +77,7 @@ class Sheltered:
         if self._begun.acquire(blocking=False):
             outer = getattr(_working, "ident", None)
             try:
-                _working.ident = threading.get_ident()
+                claim_thread()
                 self._work()
             except BaseException as error:
                 self._errors.append(error)

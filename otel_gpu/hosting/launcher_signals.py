@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 from signal import Signals
 
+from otel_gpu import processes
+
 _RELAYED = frozenset(
     (
         *(Signals.SIGHUP, Signals.SIGINT, Signals.SIGQUIT, Signals.SIGABRT, Signals.SIGTERM),
@@ -33,12 +35,12 @@ def shorten_title() -> None:
     `pkill -f train.py` would signal the job and us but not the witness, so the job would get two.
     """
     with contextlib.suppress(OSError, ValueError):
-        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
-        start, end = map(int, fields[45:47])  # `arg_start` and `arg_end`
+        place = processes.own_command_line()
         line = Path("/proc/self/cmdline").read_bytes()
         with open("/proc/self/mem", "r+b", buffering=0) as memory:
-            if len(line) > len(_TITLE) and os.pread(memory.fileno(), end - start, start) == line:
-                os.pwrite(memory.fileno(), _TITLE.ljust(len(line), b"\0"), start)
+            file = memory.fileno()
+            if len(line) > len(_TITLE) and os.pread(file, len(place), place.start) == line:
+                os.pwrite(file, _TITLE.ljust(len(line), b"\0"), place.start)
 
 
 class _Witness:
