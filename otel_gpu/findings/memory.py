@@ -117,17 +117,19 @@ class MemoryWatch:
     def _oom(self, review: Review, row: int, time: int, given: Attributes) -> Found:
         release, process = review.release, review.process
         error = release.strings.values[release.scopes.error[row]]
-        where = "host" if _ON_THE_HOST.search(error) else "device"
+        where = "host" if _ON_THE_HOST.search(error) else given.get(evidence.MEMORY, "device")
         figures: dict[str, Value | None] = {evidence.MEMORY: where}
         if where == "device":
-            figures |= self.state(time + _READING_LAG_NS, given.get(names.DEVICE_INDEX))
+            # Only a file's event names the memory. Its later readings show what the error freed.
+            lag = 0 if evidence.MEMORY in given else _READING_LAG_NS
+            figures |= self.state(time + lag, given.get(names.DEVICE_INDEX))
         figures |= given
         phase = forest.nearest(release.up, np.isin(release.scopes.type, list(PHASES.values())))[row]
         if phase >= 0:
             figures[names.PHASE] = TYPES[int(release.scopes.type[phase])]
         place = release.name(row) if release.scopes.type[row] != SpanType.GROUP else ""
         message = f"{who(process)} ran out of {where} memory" + (f" in {place}" if place else "")
-        if names.MODULE in figures:
+        if figures.get(names.MODULE, place) != place:
             message += f", module {figures[names.MODULE]}"
         sizes = {key: value for key in _SIZES if isinstance(value := figures.get(key), int)}
         if sizes:

@@ -12,7 +12,7 @@ import numpy as np
 
 from otel_gpu.batch import Activities, Batch, Device, Launches, Name, Process, Scopes
 from otel_gpu.kinds import NameKind
-from otel_gpu.readers import kineto_memory, kineto_terms
+from otel_gpu.readers import kineto_memory, kineto_ooms, kineto_terms
 from otel_gpu.readers.builder import BAD_RECORD, BAD_TIMESTAMP, Builder, fitted_table
 from otel_gpu.readers.chrome import Refused, Scanner
 from otel_gpu.readers.kineto_scopes import add_scopes
@@ -75,7 +75,7 @@ def read(source: Source) -> Iterator[Batch]:
         raise source.error(str(refusal)) from None
     builder = Builder()
     launches = _add_device_rows(builder, trace)
-    if not (trace.hosts or trace.work or trace.memory or len(launches)):
+    if not (trace.hosts or trace.work or trace.memory or trace.failures or len(launches)):
         if scanner.cut_off:
             raise source.error("cut off before its first event")
         raise NotAProfile(f"{source.path}: holds no PyTorch profiler events")
@@ -91,12 +91,15 @@ def read(source: Source) -> Iterator[Batch]:
     pid = min(trace.pids, default=None)
     memory = _memory_rows(builder, trace)
     _name_devices(builder, trace, _properties(header), set(memory[:, 1].tolist()), max(rank, 0))
+    builder.marks += kineto_ooms.marks(trace, builder.devices)
     add_scopes(builder, trace, launches, pid)
     if len(memory):
         scopes = builder.take(Scopes)
         kineto_memory.measure(scopes, memory)
         builder.put(scopes)
-        builder.put(kineto_memory.readings(memory))
+        readings = kineto_memory.readings(memory)
+        kineto_ooms.count(readings, trace.failures)
+        builder.put(readings)
 
     builder.dropped[BAD_TIMESTAMP] += trace.bad_times
     builder.dropped[BAD_RECORD] += trace.bad_events + scanner.unreadable

@@ -7,7 +7,7 @@ import struct
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from otel_gpu.kinds import UNKNOWN, LaunchKind, SpanType
 from otel_gpu.readers import kineto_terms as terms
@@ -40,10 +40,22 @@ ARGUMENT_KEYS: Final = (
 _NO_ARGUMENTS: Final[Event] = {}
 _MAX_LENGTHS: Final = 1 << 16
 _NO_SHAPE: Final = (0, 0, 0)
-_HIP: Final = 6  # among the device types of `[memory]` events
+_CPU, _HIP = 0, 6  # among the device types of `[memory]` events
 _GAUDI_PLANE: Final = "/device:HPU"
 _MTIA_NOT_WORK: Final = ("event_record", "event_wait", "remote_event_wait")
 _THREAD_LABEL: Final = re.compile(r"thread -?\d+ \((.+)\)")
+
+
+class Failure(NamedTuple):
+    """An allocation that failed. What is not known is negative."""
+
+    time: int
+    thread: int
+    on_host: bool
+    device: int
+    requested: int
+    allocated: int
+    reserved: int
 
 
 class _Positions(dict[Any, int]):
@@ -93,6 +105,7 @@ class Trace:
         self.hosts: defaultdict[int, bytearray] = defaultdict(bytearray)  # by thread
         self.work = bytearray()
         self.memory = bytearray()
+        self.failures: list[Failure] = []
         self.labels: dict[tuple[int, int], str] = {}  # of rows, by pid and tid
         self.process_names: dict[int, str] = {}
         self.pids: set[int] = set()  # of host events
@@ -143,6 +156,8 @@ class Trace:
                     self._metadata(event)
                 elif event.get("name") == "[memory]":
                     self._allocation(event)
+                elif event.get("name") == "[OutOfMemory]":
+                    self._failure(event)
             except (AttributeError, TypeError):  # a list, say, where an object or text belongs
                 self.bad_events += 1
 
@@ -315,3 +330,14 @@ class Trace:
                 reserved = UNKNOWN if reserved < 0 else reserved
                 change = whole(get("Bytes"), UNKNOWN)
                 self.memory += MEMORY.pack(time, device, allocated, reserved, change)
+
+    def _failure(self, event: Event) -> None:
+        get = (event.get("args") or _NO_ARGUMENTS).get
+        time, thread = nanoseconds(event.get("ts")), self._ids[event.get("tid")]
+        if time is None:
+            self.bad_times += 1
+            return
+        keys = ("Device Id", "Bytes", "Total Allocated", "Total Reserved")
+        on_host = whole(get("Device Type")) == _CPU
+        self.failures.append(Failure(time, thread, on_host, *(whole(get(key)) for key in keys)))
+        self._allocation({**event, "args": {**(event.get("args") or _NO_ARGUMENTS), "Bytes": 0}})
