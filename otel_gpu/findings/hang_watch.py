@@ -55,6 +55,17 @@ def _serving(states: Sequence[RankState], positions: Sequence[Position]) -> bool
     )
 
 
+def _jax_listeners(members: list[ProcessPipeline], positions: list[Position]) -> list[int]:
+    """Which ranks wait for the first to broadcast, if no other has a call or a wait open."""
+    busy = [at for at, where in enumerate(positions) if where.working or where.awaits_device]
+    listen = all(
+        members[at].process.rank and members[at].inspector.progress.in_jax_broadcast(positions[at])
+        for at in busy
+    )
+    trained = any(each.inspector.progress.iteration is not None for each in members)
+    return busy if listen and not trained else []
+
+
 def _is_blocked(each: ProcessPipeline, where: Position) -> bool:
     """Whether a loop is waiting for its device. In JAX, that may be all that is open."""
     return where.awaits_device and each.inspector.progress.waits_often
@@ -112,6 +123,10 @@ class HangWatch:
         excused = any(where.patient for where in positions) and now - latest < _PATIENCE_NS
         blocked = any(map(_is_blocked, members, positions))
         if excused or (_serving(states, positions) and not blocked):
+            return 0
+        if not gone and (listeners := _jax_listeners(members, positions)):
+            for at in listeners:
+                members[at].inspector.progress.note_idle(positions[at])
             return 0
         world_size = members[0].process.world_size or 1
         all_seen = len(members) + len(gone) >= world_size

@@ -23,6 +23,9 @@ _WARM_CALLS = 10
 _RECENT_STEPS, _MAX_OPENINGS = 3, 32
 # These may rightly stay open with nothing happening: around a whole program, or an idle server.
 _PASSIVE = (SpanType.RANGE, SpanType.SLICE, SpanType.GROUP)
+# The function that JAX's `broadcast_one_to_all` jits.
+JAX_BROADCAST = "_psum"
+_RECENT_IDLE_WAITS = 16
 
 
 @dataclass
@@ -31,12 +34,14 @@ class Position:
 
     names: list[str] = field(default_factory=list)  # outermost first
     span: int = 0  # the innermost
+    since: int = UNKNOWN  # when that began
     root: int = -1  # the row of the open step, if any
     working: bool = False  # in a step or a call, and so expected to move on
     patient: bool = False  # compiling, saving or loading
     waiting: bool = False  # in a collective, or a backward that has them
     in_data: bool = False
     bare_collective: str = ""  # the name of one that is in no step or call
+    bare_call: str = ""  # and of a call that is all that it is doing
 
     @property
     def awaits_device(self) -> bool:
@@ -62,12 +67,14 @@ def position(scopes: Scopes, strings: list[str]) -> Position:
     return Position(
         names=[strings[name] for name in scopes.name[rows].tolist()],
         span=int(scopes.span[rows[-1]]),
+        since=int(scopes.start[rows[-1]]),
         root=int(steps[-1]) if len(steps) else -1,
         working=bool(doing),
         patient=SpanType.COMPILE in doing or SpanType.CHECKPOINT in doing,
         waiting=SpanType.COLLECTIVE in doing or bool(shared.any()),
         in_data=SpanType.DATA in doing,
         bare_collective=strings[scopes.name[active[0]]] if bare else "",
+        bare_call=strings[scopes.name[active[0]]] if doing == [SpanType.CALL] else "",
     )
 
 
@@ -86,6 +93,8 @@ class Progress:
         self.warmed_up = False  # by a step, or by more calls than a sanity check makes
         self._calls = self._waits = 0
         self.longest_wait = 0
+        self._last_call = UNKNOWN, ""  # its start and name
+        self._idle_since: collections.deque[int] = collections.deque(maxlen=_RECENT_IDLE_WAITS)
 
     def observe(self, batch: Batch, grouped: Grouped, held: Scopes) -> None:
         work = grouped.work
@@ -106,6 +115,12 @@ class Progress:
         # A step that was paused is provisional too, but a fetch has followed it.
         fetched = held.start[held.type == SpanType.DATA].max(initial=UNKNOWN)
         self.after_optimizer = bool((held.end[held.flags & Flag.PROVISIONAL != 0] > fetched).any())
+        made = np.flatnonzero(held.type == SpanType.CALL)
+        if len(made):
+            last = made[np.argmax(held.start[made])]
+            self._last_call = max(
+                self._last_call, (int(held.start[last]), strings[held.name[last]])
+            )
         numbered = held.number != UNKNOWN
         steps = np.flatnonzero(numbered & (held.type == SpanType.STEP))
         steps = steps[np.argsort(held.start[steps])]
@@ -140,11 +155,24 @@ class Progress:
         if len(self.openings) > _MAX_OPENINGS:
             del self.openings[next(iter(self.openings))]
 
+    def in_jax_broadcast(self, where: Position) -> bool:
+        """On a CPU it waits in the call, and on a GPU for the call's result."""
+        if where.working:
+            return where.bare_call == JAX_BROADCAST
+        return where.awaits_device and self._last_call[1] == JAX_BROADCAST
+
+    def note_idle(self, where: Position) -> None:
+        """A wait for a request says nothing of how long work takes."""
+        if where.since not in self._idle_since:
+            self._idle_since.append(where.since)
+
     def add_waits(self, waits: Launches, strings: list[str]) -> None:
         """Only the program's own make a loop: one call may synchronise many streams inside."""
         if len(waits) and not self.waits_often:
             own = [name for name in np.unique(waits.name).tolist() if strings[name] in WAITS]
             self._waits += int(np.isin(waits.name, own).sum())
+        if self._idle_since:
+            waits = waits[~np.isin(waits.start, self._idle_since)]
         self.longest_wait = int((waits.end - waits.start).max(initial=self.longest_wait))
 
     @property
@@ -153,6 +181,8 @@ class Progress:
         return self._waits >= _WARM_CALLS
 
     def add_steps(self, steps: StepRows) -> None:
+        if self._idle_since:
+            steps = steps[~np.isin(steps.start, self._idle_since)]
         if len(steps):
             longest = int((steps.end - steps.start - steps.compile - steps.checkpoint).max())
             self.longest_step = max(self.longest_step or 0, longest)

@@ -15,6 +15,7 @@ from otel_gpu.conventions import attributes as names
 from otel_gpu.conventions import findings as evidence
 from otel_gpu.findings import words
 from otel_gpu.findings.bottlenecks import device_time
+from otel_gpu.findings.progress import JAX_BROADCAST
 from otel_gpu.findings.review import Found, Review, on_rank
 from otel_gpu.kinds import UNKNOWN, SpanType
 from otel_gpu.output.steps import PHASES, StepRows
@@ -127,7 +128,8 @@ def _waiting(review: Review, row: int, excess: float) -> str:
 def _finding(name: str, review: Review, row: int, others: StepRows) -> list[Found]:
     step, process = review.figures.steps[row : row + 1], review.process
     host, device = _changes(step, others)
-    waited = (process.world_size or 1) > 1 and _may_have_waited(step, host, device)
+    several = (process.world_size or 1) > 1
+    waited = several and (name == JAX_BROADCAST or _may_have_waited(step, host, device))
     # It is the first rank that saves and evaluates while the others wait, which is no fault.
     if waited and process.rank:
         return []

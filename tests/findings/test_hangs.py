@@ -258,6 +258,60 @@ def test_the_waits_inside_xla_do_not_make_one_long_call_a_loop():
     assert run.findings == []
 
 
+def jax_server(script, requests=12, start=SECOND):
+    for time in range(start, start + requests * 10 * MS, 10 * MS):
+        for at, name in ((time, "_psum"), (time + 3 * MS, "answer")):
+            script.scope(SpanType.CALL, name, at, at + MS)
+            script.scope(SpanType.RANGE, "device_get", at + MS, at + 2 * MS)
+            script.launch(at + MS, kind=LaunchKind.WAIT, end=at + 2 * MS, name="device_get")
+
+
+def wait_for(script, call, time, on_gpu):
+    span = script.scope(SpanType.CALL, call, time - MS, time) if on_gpu else None
+    kind, name = (SpanType.RANGE, "device_get") if span else (SpanType.CALL, call)
+    return script.scope(kind, name, time)
+
+
+@pytest.mark.parametrize("on_gpu", [True, False])
+@pytest.mark.parametrize(
+    ("calls", "trained", "kinds"),
+    [
+        ({0: None, 1: "_psum"}, False, []),
+        ({1: "_psum"}, False, []),  # the first rank is on another host
+        ({1: "answer"}, False, ["hang"]),
+        ({0: "_psum", 1: "_psum"}, False, ["hang"]),  # there is a request, and it does not arrive
+        ({0: "answer", 1: "_psum"}, False, ["hang"]),
+        ({0: None, 1: "_psum"}, True, ["hang"]),
+    ],
+)
+def test_a_jax_server_whose_ranks_listen_for_the_first_is_idle(calls, trained, kinds, on_gpu):
+    run, scripts = Run(hang_seconds=5), ranks(2, captured=False)
+    for rank, call in calls.items():
+        if trained:
+            scripts[rank].scope(SpanType.STEP, "step", MS, 2 * MS, number=0)
+        jax_server(scripts[rank])
+        if call:
+            wait_for(scripts[rank], call, 2 * SECOND, on_gpu)
+    stand_still(run, [scripts[rank] for rank in calls], 3 * SECOND, 70)
+    assert run.kinds() == kinds
+
+
+@pytest.mark.parametrize(("on_gpu", "patience"), [(True, 620), (False, 80)])
+def test_a_quiet_spell_does_not_hide_a_jax_servers_later_hang(on_gpu, patience):
+    run, scripts = Run(), ranks(2, captured=False)
+    for script in scripts:
+        jax_server(script)
+    idle = wait_for(scripts[1], "_psum", 2 * SECOND, on_gpu)
+    stand_still(run, scripts, 3 * SECOND, 700)
+    scripts[1].end(idle, 700 * SECOND)
+    if on_gpu:
+        scripts[1].launch(2 * SECOND, kind=LaunchKind.WAIT, end=700 * SECOND, name="device_get")
+    wait_for(scripts[1], "answer", 701 * SECOND, on_gpu)
+    assert run.findings == []
+    stand_still(run, scripts, 702 * SECOND, patience)
+    assert run.kinds() == ["hang"]
+
+
 def test_with_nccl_a_collective_that_lacks_a_rank_is_a_hang_though_nothing_is_open():
     run, scripts = Run(), ranks(3)
     for rank, script in enumerate(scripts):
