@@ -63,14 +63,15 @@ class JobWatch:
                 _compare(profiles, members, now)
         for each in processes:
             if each.last_progress > since:
-                self._look_for_throttling(each, since, now)
+                self._look_for_throttling(each, processes, since, now)
 
     def retire(
         self, ended: ProcessPipeline, processes: Sequence[ProcessPipeline], time: int, live: bool
     ) -> None:
         """Take a last look at a process, which is still among `processes`, and remember it."""
         if live and self._surveyed is not None and ended.last_progress > self._surveyed:
-            self._look_for_throttling(ended, min(self._surveyed, time - _SURVEY_NS), time)
+            since = min(self._surveyed, time - _SURVEY_NS)
+            self._look_for_throttling(ended, processes, since, time)
         job, rank = job_of(ended.process), ended.process.rank
         if rank is None or (ended.process.world_size or 1) == 1:
             return
@@ -85,11 +86,27 @@ class JobWatch:
         if not any(each is not ended and job_of(each.process) == job for each in processes):
             _compare(profiles, [ended], time)
 
-    def _look_for_throttling(self, each: ProcessPipeline, since: int, now: int) -> None:
-        uuids, offset = each.uuids(), each.process.clock_offset
-        if self._health is not None and uuids:
+    def _look_for_throttling(
+        self, each: ProcessPipeline, processes: Sequence[ProcessPipeline], since: int, now: int
+    ) -> None:
+        if self._health is None:
+            return
+        uuids, rank, offset = each.uuids(), each.process.rank, each.process.clock_offset
+        if not uuids and _holds_gaudi(each):
+            # PyTorch does not say which it is. But a process holds one, and shares it with none,
+            # so those that are read are all ours if there are as many holders.
+            gaudis = self._health.ids("Intel")
+            if len(gaudis) == sum(map(_holds_gaudi, processes)):
+                uuids, rank = gaudis, rank if len(gaudis) == 1 else None
+        if uuids:
             for slowed in self._health.throttling(uuids, since + offset, now + offset):
-                each.announce(throttled(slowed, each.process.rank, now))
+                each.announce(throttled(slowed, rank, now))
+
+
+def _holds_gaudi(each: ProcessPipeline) -> bool:
+    naming = each.timeline.naming
+    models = (device.model for at, device in naming.devices.items() if at in naming.used)
+    return any(model and model.upper().startswith("GAUDI") for model in models)
 
 
 def _compare(

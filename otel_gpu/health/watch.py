@@ -138,6 +138,11 @@ class HealthWatch:
         parents = {one.device.parent for one in named}
         return [one for one in self._histories if one in named or one.device.id in parents]
 
+    def ids(self, vendor: str) -> list[str]:
+        """The `hw.id` of each of a vendor's devices that is read."""
+        with self._lock:
+            return [one.device.id for one in self._histories if one.device.vendor == vendor]
+
     def lookback(self, uuids: Collection[str], start_ns: int, end_ns: int) -> list[Event]:
         """The samples of a step and the lookback before it, merged into at most `MAX_EVENTS`."""
         if not self._settings.health_lookback:

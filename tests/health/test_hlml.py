@@ -2,15 +2,24 @@
 
 import ctypes
 import re
+import threading
+import time
 from pathlib import Path
 
 import pytest
 
+from otel_gpu.batch import Device
 from otel_gpu.health import series
 from otel_gpu.health.monitor import Unavailable
 from otel_gpu.health.readings import Prober
+from otel_gpu.health.watch import HealthWatch
+from otel_gpu.losses import Losses
+from otel_gpu.settings import Settings
 from otel_gpu_gaudi import hlml
 from tests.fakes.forwarding import Forwarder, put, put_text
+from tests.findings.plays import ranks
+from tests.support.scenario import SECOND, Run
+from tests.support.waiting import until
 
 pyhlml = pytest.importorskip("pyhlml")
 UNSUPPORTED, ALREADY_INITIALISED, LOST, U32, U64 = 3, 5, 15, ctypes.c_uint32, ctypes.c_uint64
@@ -125,6 +134,41 @@ def test_every_field_comes_in_its_metrics_unit(library):
         }
     )
     assert prober.unsupported == ["corrected ECC errors"]
+
+
+@pytest.mark.parametrize(
+    ("visible", "holders", "model", "found"),
+    [
+        ("", 2, "GAUDI3", [("GPU-test-2", None)]),
+        ("4", 1, "GAUDI3", [("GPU-test-2", 0)]),
+        ("5", 1, "GAUDI3", []),
+        ("", 1, "GAUDI3", []),  # the hot one may be another job's
+        ("4", 1, "Intel Arc", []),
+    ],
+)
+def test_throttling_is_found_where_the_job_holds_every_gaudi(
+    library, monkeypatch, visible, holders, model, found
+):
+    library.hlml_device_get_current_clocks_throttle_reasons = lambda handle, out, *_: put(
+        out, U64, handle & 2
+    )
+    library.hlml_device_get_clock_info = lambda handle, kind, out, _: put(out, U32, 800)
+    monkeypatch.setenv("HABANA_VISIBLE_MODULES", visible)
+    health, began = HealthWatch(Settings(health_interval=0.01), Losses()), time.time_ns()
+    health.start()
+    until(lambda: len(health.lookback([], began, time.time_ns())) > 4)
+    health.stop()
+    until(lambda: "otel-gpu hlml" not in [thread.name for thread in threading.enumerate()])
+
+    end = SECOND + time.time_ns() - began + 5 * SECOND
+    run, scripts = Run(health=health), ranks(holders, captured=False, clock_offset=began - SECOND)
+    for time_ns in (SECOND, end):
+        for script in scripts:
+            script.add("devices", {0: Device(model=model, vendor="Intel")})
+            script.add("memory", {"time": time_ns, "device": 0, "allocated": 1})
+            script.step(time_ns - SECOND // 2, int(time_ns == end), kernels=0)
+        run.feed(*scripts, now=time_ns)
+    assert [(f.evidence["hw.id"], f.rank) for f in run.findings if f.kind == "throttled"] == found
 
 
 def test_the_library_is_left_running_for_a_job_that_shares_it(library):
