@@ -23,7 +23,7 @@ from otel_gpu.errors import (
     report_fault,
     warn_once,
 )
-from otel_gpu.hosting import in_process_sdk
+from otel_gpu.hosting import in_process_grpc, in_process_sdk
 from otel_gpu.hosting.in_process_providers import Providers
 from otel_gpu.hosting.in_process_shelter import Sheltered, is_exiting, is_reentered
 from otel_gpu.job import session
@@ -95,6 +95,7 @@ class Host:
         self._patches.when_imported("multiprocessing.util", self._end_with_workers)
         in_process_sdk.precede_shutdowns(self._patches, before_shutdown)
         in_process_sdk.spare_random(self._patches)
+        in_process_grpc.keep_forks_out(self._patches)
 
     def instrumentations(self) -> list[str]:
         """Those that the settings allow. Captures go first: hooks may ask what they provide."""
