@@ -22,6 +22,7 @@ from otel_gpu.hosting.service import Service
 from otel_gpu.job.config import JobConfig
 from otel_gpu.journal.folder import Journal
 from otel_gpu.output.destination import Destination
+from otel_gpu.output.fanout import overrides
 from otel_gpu.output.opening import open_destinations
 from otel_gpu.run_folder import RunFolder
 from otel_gpu.settings import Settings
@@ -38,21 +39,17 @@ _NEEDED_LATER = ("numpy.ma", "pycxxfilt", "netrc")
 _abandoned: list[Delivery] = []
 
 
-def _gated(destination: Destination, is_open: Callable[[], bool], *ungated: str) -> Destination:
+class _Gated(Destination):
     """A destination that is given nothing, and so limits nothing, while `is_open` says no."""
 
-    def call(name: str, *args: Any, **kwargs: Any) -> Any:
-        passes = name in ("flush", "close", *ungated) or is_open()
-        return getattr(destination if passes else Destination(), name)(*args, **kwargs)
+    def __init__(self, inner: Destination, is_open: Callable[[], bool], *ungated: str) -> None:
+        def call(name: str, *args: Any, **kwargs: Any) -> Any:
+            passes = name in ("flush", "close", *ungated) or is_open()
+            return getattr(inner if passes else Destination(), name)(*args, **kwargs)
 
-    # A class of its own, since that is where `Fanout.offers` looks for what a destination wants.
-    methods = {
-        name: staticmethod(functools.partial(call, name))
-        for name, member in vars(Destination).items()
-        if not name.startswith("_") and getattr(type(destination), name) is not member
-    }
-    gate: type[Destination] = type("Gate", (Destination,), methods)
-    return gate()
+        for name in vars(Destination):
+            if not name.startswith("_") and overrides(inner, name):
+                setattr(self, name, functools.partial(call, name))
 
 
 def _destinations(outlet: AppOutlet) -> list[Destination]:
@@ -61,10 +58,10 @@ def _destinations(outlet: AppOutlet) -> list[Destination]:
     if exist():
         outlet.remote = True
         return open_destinations(outlet, ["sdk"])
-    own = [_gated(each, lambda: not exist()) for each in open_destinations(outlet)]
+    own = [_Gated(each, lambda: not exist()) for each in open_destinations(outlet)]
     # It sees all metrics, to count the values that fall between the others' last and its first.
     sdk = open_destinations(outlet, ["sdk"])
-    return [*own, *(_gated(each, exist, "send_samples", "send_metrics") for each in sdk)]
+    return [*own, *(_Gated(each, exist, "send_samples", "send_metrics") for each in sdk)]
 
 
 class Delivery:

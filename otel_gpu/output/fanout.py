@@ -10,6 +10,12 @@ from otel_gpu.losses import Losses
 from otel_gpu.output.destination import Destination
 
 
+def overrides(destination: Destination, method: str) -> bool:
+    """Whether it has its own version of a method, in its class or on itself."""
+    own = getattr(destination, method)
+    return getattr(own, "__func__", own) is not getattr(Destination, method)
+
+
 class Fanout:
     def __init__(self, destinations: Sequence[Destination], losses: Losses) -> None:
         self._destinations = list(destinations)
@@ -18,8 +24,7 @@ class Fanout:
 
     def offers(self, method: str) -> bool:
         """Whether any destination has its own version of a method that is costly to serve."""
-        default = getattr(Destination, method)
-        return any(getattr(type(each), method) is not default for each in self._destinations)
+        return any(overrides(each, method) for each in self._destinations)
 
     def call(self, method: str, *arguments: object, items: int = 0) -> list[Any]:
         """Call a method of `Destination` on each. A broken one loses `items`."""

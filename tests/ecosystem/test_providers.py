@@ -4,11 +4,9 @@ import threading
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 from opentelemetry import metrics as metrics_api
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from otel_gpu import errors
 from otel_gpu.conventions import metrics
 from otel_gpu.hosting.in_process_delivery import _destinations
 from otel_gpu.hosting.in_process_outlet import AppOutlet
@@ -18,11 +16,6 @@ from otel_gpu.settings import Settings
 from otel_gpu_sdk import worker
 from tests.ecosystem.apps import run_app, step_count
 from tests.ecosystem.test_sdk_destination import OURS, App, kernels, point
-
-
-@pytest.fixture(autouse=True)
-def nothing_said_yet(monkeypatch):
-    monkeypatch.setattr(errors, "_warned", set())
 
 
 def test_an_sdk_set_up_after_the_first_step_gets_histograms_and_its_sampler_a_say(tmp_path):

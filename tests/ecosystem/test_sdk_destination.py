@@ -19,7 +19,6 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ParentBased, TraceIdRat
 from opentelemetry.trace import StatusCode
 
 import otel_gpu
-from otel_gpu import errors
 from otel_gpu.conventions import metrics
 from otel_gpu.hosting.in_process_outlet import AppOutlet
 from otel_gpu.hosting.in_process_providers import Providers
@@ -36,11 +35,6 @@ from otel_gpu_sdk.histograms import Samples, thin
 
 OURS = {"service.name": "job", "service.instance.id": "ours", "dl.rank": 3, "process.pid": 7}
 APP = Resource({"service.name": "shop", "service.instance.id": "app"}, "schema")
-
-
-@pytest.fixture(autouse=True)
-def nothing_said_yet(monkeypatch):
-    monkeypatch.setattr(errors, "_warned", set())
 
 
 class App:
