@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
-import threading
 import time
 import uuid
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 
 import numpy as np
@@ -83,8 +81,9 @@ class SdkDestination(Destination):
         self._samples: list[Samples] = []
         self._recorded_at = 0.0
         self._missed = 0  # values with no meter provider, and in no histogram's points yet
-        self._lock = threading.Lock()
-        self._waiting: Counter[str] = Counter()
+        # No lock: our caller writes the first, and the worker the second.
+        self._given, self._settled = dict.fromkeys(_MAX_WAITING, 0), dict.fromkeys(_MAX_WAITING, 0)
+        self._closed = False
         self._broken: set[str] = set()
         self._worker = Worker()
 
@@ -105,27 +104,34 @@ class SdkDestination(Destination):
             self._outlet.losses.add(_STAGE, reason, count)
             warn_once(warning, warning)
 
-    def _queue(self, kind: str, count: int, work: Callable[[], None]) -> None:
+    def _queue(self, kind: str, count: int, work: Iterator[None]) -> None:
+        """`work` yields as the SDK takes each item, so that what is left is known at any time."""
+
         def task() -> None:
+            end = self._settled[kind] + count
             try:
-                if kind not in self._broken:
-                    work()
+                for _ in () if kind in self._broken else work:
+                    self._settled[kind] += 1
+                    if self._closed:
+                        return
             except Exception as error:
                 self._broken.add(kind)
                 # Not `report_fault`: the code that raised is most likely the app's.
                 cause = f"{type(error).__name__}: {error}"
                 warn_once(kind, f"sending {kind} to the app's SDK failed and is now off ({cause})")
-            with self._lock:
-                self._waiting[kind] -= count
+            left, self._settled[kind] = end - self._settled[kind], end
             if kind in self._broken:
-                self._outlet.losses.add(_STAGE, "failed", count)
+                self._outlet.losses.add(_STAGE, "failed", left)
 
-        with self._lock:
-            self._waiting[kind] += count
+        self._given[kind] += count
         self._worker.give(task)
 
+    def _waiting(self, kind: str) -> int:
+        return self._given[kind] - self._settled[kind]
+
     def _has_room(self, kind: str, count: int) -> bool:
-        room = self._waiting[kind] + count <= _MAX_WAITING[kind] or not self._waiting[kind]
+        waiting = self._waiting(kind)
+        room = waiting + count <= _MAX_WAITING[kind] or not waiting
         if not room:
             self._lose("queue_full", count, f"the app's SDK is too slow, and {kind} are dropped")
         return room
@@ -154,28 +160,30 @@ class SdkDestination(Destination):
         # Asking these hands on what they have no use for.
         self._steps_budget.room()
         self._kernels_budget.room()
-        return max(0, self._spans_budget.room() - self._waiting["spans"])
+        return max(0, self._spans_budget.room() - self._waiting("spans"))
 
     def send_spans(self, spans: Spans) -> None:
         writer, provider = self._span_writer(), self._providers.traces()
         if writer is not None and self._has_room("spans", len(spans)):
             for first in range(0, len(spans), self._burst):
                 count = min(self._burst, len(spans) - first)
-                write = functools.partial(self._write_spans, writer, spans, first, count)
-                self._queue("spans", count, write)
+                self._queue("spans", count, self._write_spans(writer, spans, first, count))
         elif writer is None and not isinstance(provider, NoOpTracerProvider):
             lack = "no tracer provider" if provider is None else "a tracer provider not the SDK's"
             self._lose("no_provider", len(spans), f"spans are not exported: the app has {lack}")
 
-    def _write_spans(self, writer: SpanWriter, spans: Spans, first: int, count: int) -> None:
+    def _write_spans(
+        self, writer: SpanWriter, spans: Spans, first: int, count: int
+    ) -> Iterator[None]:
         began = time.thread_time()
         # A batch processor drops what overflows its queue, and tells of its progress only here.
         if self._unflushed + count > self._burst:
             self._flush_spans()
         flushed = time.thread_time()
-        for at in range(first, first + count, _SPANS_PER_PROGRESS):
-            writer.write(spans, at, min(_SPANS_PER_PROGRESS, first + count - at))
-            self._worker.note_progress()
+        for written, _ in enumerate(writer.write(spans, first, count), 1):
+            yield
+            if written % _SPANS_PER_PROGRESS == 0:
+                self._worker.note_progress()
         self._unflushed += count
         making = time.thread_time() - flushed
         # Exporting costs about as much again, even when it is done on the processor's thread.
@@ -247,7 +255,7 @@ class SdkDestination(Destination):
             batches = [s for s in waiting if (s.metric is metrics.KERNEL_DURATION) == of_kernels]
             if self._limited:
                 total = sum(len(batch.values) for batch in batches)
-                room = max(0, budget.room() - self._waiting["values"])
+                room = max(0, budget.room() - self._waiting("values"))
                 batches = thin(batches, room, self._chance)
                 self._lose(
                     "histogram_sampled",
@@ -260,14 +268,14 @@ class SdkDestination(Destination):
                     self._queue_values(self._histograms, batch, budget)
 
     def _queue_values(self, histograms: Histograms, batch: Samples, budget: Budget) -> None:
-        def record(part: Samples) -> None:
+        def record(part: Samples) -> Iterator[None]:
             began = time.thread_time()
-            histograms.record(part)
+            yield from histograms.record(part)
             budget.spend(time.thread_time() - began, len(part.values))
 
         for first in range(0, len(batch.values), _VALUES_PER_TASK):
             part = batch._replace(values=batch.values[first : first + _VALUES_PER_TASK])
-            self._queue("values", len(part.values), functools.partial(record, part))
+            self._queue("values", len(part.values), record(part))
 
     def send_finding(self, finding: Finding) -> None:
         """With no logger provider it is still a span event, a count and a line on stderr."""
@@ -285,11 +293,11 @@ class SdkDestination(Destination):
             attributes=finding.attributes(),
             event_name=events.FINDING,
         )
-        self._queue("findings", 1, emit)
+        self._queue("findings", 1, _once(emit))
 
     def flush(self, deadline: float | None) -> None:
         self._record_samples()
-        self._queue("spans", 0, self._flush_spans)
+        self._queue("spans", 0, _once(self._flush_spans, items=0))
         for provider in (self._providers.metrics(), self._providers.logs()):
             if hasattr(provider, "force_flush") and provider not in self._providers.shut_down:
                 self._worker.give(functools.partial(_force_flush, provider.force_flush))
@@ -299,12 +307,17 @@ class SdkDestination(Destination):
     def close(self, deadline: float | None) -> None:
         self.flush(deadline)
         self._worker.stop()
-        with self._lock:
-            left = +self._waiting
-        self._outlet.losses.add(_STAGE, "deadline", left.total())
+        self._closed = True
+        left = {kind: count for kind in _MAX_WAITING if (count := self._waiting(kind))}
+        self._outlet.losses.add(_STAGE, "deadline", sum(left.values()))
         if left:
             lost = " and ".join(f"{count} {kind}" for kind, count in left.items())
             say(f"{lost} never reached the app's SDK")
+
+
+def _once(work: Callable[[], None], items: int = 1) -> Iterator[None]:
+    work()
+    yield from [None] * items
 
 
 def _force_flush(flush: Callable[[int], object]) -> None:

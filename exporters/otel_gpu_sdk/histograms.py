@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -78,7 +78,8 @@ class Histograms:
         self._offered: Counter[str] = Counter()
         self._collections = readings.collections
 
-    def record(self, samples: Samples) -> None:
+    def record(self, samples: Samples) -> Iterator[None]:
+        """Yields after each value, with forks held off."""
         metric, attributes, values = samples.metric, samples.attributes, samples.values.tolist()
         with _recording:
             if metric.name not in self._instruments:
@@ -103,3 +104,4 @@ class Histograms:
             with _recording:
                 for value in values[first : first + _VALUES_AT_ONCE]:
                     record(value, attributes, contexts.pop(value, NO_SPAN))
+                    yield

@@ -79,8 +79,8 @@ class SpanWriter:
             self._tracer.resource = Resource({**ours, **app.attributes, **own}, app.schema_url)
             self._ours = ours
 
-    def write(self, spans: Spans, first: int, count: int) -> None:
-        """Start and end `count` spans, from row `first` on."""
+    def write(self, spans: Spans, first: int, count: int) -> Iterator[None]:
+        """Start and end `count` spans, from row `first` on. Yields after each."""
         self._describe_process(spans.resource)
         ids, start_span = self._ids, self._tracer.start_span
         under, context = (0, 0), NO_SPAN
@@ -102,6 +102,7 @@ class SpanWriter:
             if shape.error is not None:
                 span.set_status(trace.StatusCode.ERROR, shape.error)
             span.end(end)
+            yield
 
 
 def _rows(spans: Spans, part: slice) -> Iterator[tuple[int, tuple[int, ...], dict[str, int]]]:

@@ -196,6 +196,46 @@ def test_a_stalled_exporter_is_not_waited_for_and_what_is_left_is_counted(monkey
     assert "1000 spans never reached the app's SDK" in capsys.readouterr().err
 
 
+def test_what_the_sdk_took_before_it_stalled_is_not_counted_nor_is_it_given_more(
+    monkeypatch, capsys
+):
+    monkeypatch.setattr(worker, "_STALL_SECONDS", 0.2)
+    stuck, gate, threads = threading.Event(), threading.Event(), set()
+
+    class StallingExporter(InMemorySpanExporter):
+        def export(self, spans):
+            threads.add(threading.current_thread())
+            if len(self.get_finished_spans()) == 300:
+                stuck.set()
+                gate.wait()
+            return super().export(spans)
+
+    app = App(exporter=StallingExporter())
+    destination = app.open()
+    destination.send_spans(kernels(1000))
+    assert stuck.wait(60)
+    destination.close(None)
+    gate.set()
+    threads.pop().join()
+    assert app.losses.totals() == {("sdk", "deadline"): 700}
+    assert "700 spans never reached the app's SDK" in capsys.readouterr().err
+    assert len(app.exporter.get_finished_spans()) == 301  # with the one that it was stuck on
+
+
+def test_what_the_sdk_took_before_it_broke_is_not_counted():
+    class Breaking(SpanProcessor):
+        def on_start(self, span, parent_context=None):
+            if span.context.span_id == 10 + 300:
+                raise RuntimeError("broken")
+
+    app = App()
+    app.traces = TracerProvider(shutdown_on_exit=False, active_span_processor=Breaking())
+    destination = app.open()
+    destination.send_spans(kernels(600))
+    destination.close(None)
+    assert app.losses.totals() == {("sdk", "failed"): 300}
+
+
 def test_spans_after_the_providers_shutdown_are_counted(capsys):
     app = App(BatchSpanProcessor)
     destination = app.open()
