@@ -8,9 +8,11 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from opentelemetry.metrics import NoOpMeter
 from opentelemetry.trace import NoOpTracerProvider
 
 import otel_gpu
@@ -41,6 +43,7 @@ _SPANS_SHARE, _STEPS_SHARE, _KERNELS_SHARE = 0.18, 0.18, 0.04
 # First guesses, until the app's SDK has been timed.
 _SPAN_SECONDS, _VALUE_SECONDS = 100e-6, 10e-6
 _FLUSH_MILLISECONDS = 10_000
+_METERS_ENDED = "metrics are not exported: the app's meter provider has shut down"
 
 
 def open_destination(outlet: Outlet) -> Destination | None:
@@ -80,6 +83,8 @@ class SdkDestination(Destination):
         self._histograms: Histograms | None = None
         self._samples: list[Samples] = []
         self._recorded_at = 0.0
+        self._meter_asked = False
+        self._too_late = 0  # values since the meter provider shut down
         self._missed = 0  # values with no meter provider, and in no histogram's points yet
         # No lock: our caller writes the first, and the worker the second.
         self._given, self._settled = dict.fromkeys(_MAX_WAITING, 0), dict.fromkeys(_MAX_WAITING, 0)
@@ -201,6 +206,16 @@ class SdkDestination(Destination):
             )
             self._lose("not_flushed", count, warning)
 
+    def _has_ended(self, meter_provider: Any) -> bool:
+        """If it shut down while we were not instrumenting, only its meters show that."""
+        if hasattr(meter_provider, "force_flush") and not self._meter_asked:
+            self._meter_asked = True
+            known = meter_provider in self._providers.shut_down
+            if known or isinstance(readings_of(meter_provider)[0], NoOpMeter):
+                self._providers.shut_down.add(meter_provider)
+                warn_once(_METERS_ENDED, _METERS_ENDED)
+        return meter_provider in self._providers.shut_down
+
     def send_metrics(self, resource: Attributes, points: Sequence[Point]) -> None:
         provider = self._providers.metrics()
         if provider is None:
@@ -210,8 +225,8 @@ class SdkDestination(Destination):
                 self._lose("no_provider", len(points), warning)
             return
         self._count_missed()
-        if provider in self._providers.shut_down:
-            return  # it had them just before; what has been measured since is counted as samples
+        if self._has_ended(provider):
+            return  # points are running totals; what has been measured since is counted as samples
         meter, readings = readings_of(provider)
         for metric, attributes, _, _, value, _ in points:
             if not isinstance(value, Distribution):
@@ -227,9 +242,9 @@ class SdkDestination(Destination):
         exemplars: Sequence[Exemplar] = (),
     ) -> None:
         provider = self._providers.metrics()
-        if provider in self._providers.shut_down:
-            warning = "metrics are not exported: the app's meter provider has shut down"
-            self._lose("no_provider", len(values), warning)
+        if self._has_ended(provider):
+            self._too_late += len(values)
+            self._lose("no_provider", len(values), _METERS_ENDED)
         elif provider is None:
             self._missed += len(values)
         else:
@@ -313,6 +328,8 @@ class SdkDestination(Destination):
         if left:
             lost = " and ".join(f"{count} {kind}" for kind, count in left.items())
             say(f"{lost} never reached the app's SDK")
+        if self._too_late:  # `otel_gpu.dropped` has no way out either
+            say(f"{self._too_late} values were measured after the app's meter provider shut down")
 
 
 def _once(work: Callable[[], None], items: int = 1) -> Iterator[None]:

@@ -253,7 +253,7 @@ class Host:
     def before_shutdown(self, provider: Any) -> None:
         if self._providers.include(provider):
             (self._at_exit if is_exiting() else self.flush)()
-            self._providers.shut_down.append(provider)
+        Providers.shut_down.add(provider)
 
     def before_fork(self) -> None:
         self._instance_at_fork = self._providers.instance_id()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass, field
+import weakref
+from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 
 def _configured(provider: Any) -> Any:
@@ -33,7 +34,8 @@ class Providers:
     tracer_provider: Any = None
     meter_provider: Any = None
     logger_provider: Any = None
-    shut_down: list[Any] = field(default_factory=list)  # those that the app has ended
+    # Those that the app has ended. They stay so when it instruments again.
+    shut_down: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
 
     def traces(self) -> Any:
         if _is_chosen(self.tracer_provider):

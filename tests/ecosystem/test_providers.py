@@ -4,6 +4,7 @@ import threading
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from opentelemetry import metrics as metrics_api
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
@@ -66,15 +67,18 @@ def test_the_apis_proxies_stand_for_the_global_providers(tmp_path):
     assert outcome.stderr == ""
 
 
-def test_spans_after_a_shutdown_are_counted_though_the_processor_does_not_tell(tmp_path):
-    source = """
+@pytest.mark.parametrize("again", ["", "otel_gpu.uninstrument(); otel_gpu.instrument(*both)"])
+def test_spans_after_a_shutdown_are_counted_though_the_processor_does_not_tell(tmp_path, again):
+    source = f"""
         from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 
         traces = TracerProvider()
         traces.add_span_processor(SpanProcessor())
-        otel_gpu.instrument(traces, set_up(globally=False)[1])
+        both = traces, set_up(globally=False)[1]
+        otel_gpu.instrument(*both)
         steps(2)
         traces.shutdown()
+        {again}
         steps(3)
         otel_gpu.flush()
     """
@@ -82,6 +86,31 @@ def test_spans_after_a_shutdown_are_counted_though_the_processor_does_not_tell(t
     dropped = outcome.telemetry.latest("otel_gpu.dropped")
     assert {p.attributes["otel_gpu.reason"]: p.value for p in dropped}.get("not_flushed") == 6
     assert "has shut down" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "meters.shutdown()",
+        "meters.shutdown(); otel_gpu.uninstrument()",
+        "otel_gpu.uninstrument(); meters.shutdown()",
+    ],
+)
+def test_values_after_a_shutdown_are_counted_whenever_it_came(tmp_path, ending):
+    source = f"""
+        _, meters = set_up()
+        otel_gpu.instrument()
+        steps(2)
+        {ending}
+        otel_gpu.instrument()
+        steps(3)
+    """
+    outcome = run_app(source, tmp_path)
+    assert (len(outcome.telemetry.of_type("step")), step_count(outcome.telemetry)) == (5, 2)
+    assert [line for line in outcome.stderr.splitlines() if line.startswith("otel-gpu")] == [
+        "otel-gpu: metrics are not exported: the app's meter provider has shut down",
+        "otel-gpu: 3 values were measured after the app's meter provider shut down",
+    ]
 
 
 def test_an_exporter_that_takes_its_time_over_each_span_has_not_stalled(monkeypatch, capsys):
