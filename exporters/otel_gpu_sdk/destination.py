@@ -22,6 +22,7 @@ from otel_gpu.conventions import events, metrics
 from otel_gpu.conventions.registry import Metric
 from otel_gpu.errors import report_fault, say, warn_once
 from otel_gpu.hosting.in_process_outlet import AppOutlet
+from otel_gpu.hosting.in_process_providers import has_shut_down, note_shutdown
 from otel_gpu.output.destination import Destination, Outlet
 from otel_gpu.output.findings import Finding
 from otel_gpu.output.metrics import Distribution, Exemplar, Point
@@ -169,7 +170,13 @@ class SdkDestination(Destination):
 
     def send_spans(self, spans: Spans) -> None:
         writer, provider = self._span_writer(), self._providers.traces()
-        if writer is not None and self._has_room("spans", len(spans)):
+        if self._providers.lack_pool():  # the SDK would log two tracebacks for each
+            warning = (
+                "spans that end after the main thread are not exported: "
+                "Python has stopped the app's ConcurrentMultiSpanProcessor"
+            )
+            self._lose("no_provider", len(spans), warning)
+        elif writer is not None and self._has_room("spans", len(spans)):
             for first in range(0, len(spans), self._burst):
                 count = min(self._burst, len(spans) - first)
                 self._queue("spans", count, self._write_spans(writer, spans, first, count))
@@ -197,9 +204,12 @@ class SdkDestination(Destination):
     def _flush_spans(self) -> None:
         count, self._unflushed = self._unflushed, 0
         provider = self._providers.traces()
-        ended = provider in self._providers.shut_down  # not every processor tells
-        flushable = hasattr(provider, "force_flush")
-        if (flushable and provider.force_flush(_FLUSH_MILLISECONDS) is False) or ended:
+        if self._providers.lack_pool():
+            flushed = False
+        else:
+            flush = getattr(provider, "force_flush", None)
+            flushed = flush is None or flush(_FLUSH_MILLISECONDS) is not False
+        if not flushed or has_shut_down(provider):  # not every processor tells
             warning = (
                 "spans may be lost: the app's tracer provider has shut down or timed out, "
                 "or one of its processors' force_flush() does not return True"
@@ -210,11 +220,11 @@ class SdkDestination(Destination):
         """If it shut down while we were not instrumenting, only its meters show that."""
         if hasattr(meter_provider, "force_flush") and not self._meter_asked:
             self._meter_asked = True
-            known = meter_provider in self._providers.shut_down
+            known = has_shut_down(meter_provider)
             if known or isinstance(readings_of(meter_provider)[0], NoOpMeter):
-                self._providers.shut_down.add(meter_provider)
+                note_shutdown(meter_provider)
                 warn_once(_METERS_ENDED, _METERS_ENDED)
-        return meter_provider in self._providers.shut_down
+        return has_shut_down(meter_provider)
 
     def send_metrics(self, resource: Attributes, points: Sequence[Point]) -> None:
         provider = self._providers.metrics()
@@ -314,7 +324,7 @@ class SdkDestination(Destination):
         self._record_samples()
         self._queue("spans", 0, _once(self._flush_spans, items=0))
         for provider in (self._providers.metrics(), self._providers.logs()):
-            if hasattr(provider, "force_flush") and provider not in self._providers.shut_down:
+            if hasattr(provider, "force_flush") and not has_shut_down(provider):
                 self._worker.give(functools.partial(_force_flush, provider.force_flush))
         if not self._worker.wait(deadline):
             warn_once("slow sdk", "gave up waiting for the app's exporters")

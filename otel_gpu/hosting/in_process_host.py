@@ -24,7 +24,7 @@ from otel_gpu.errors import (
     warn_once,
 )
 from otel_gpu.hosting import in_process_grpc, in_process_sdk
-from otel_gpu.hosting.in_process_providers import Providers
+from otel_gpu.hosting.in_process_providers import Providers, note_shutdown
 from otel_gpu.hosting.in_process_shelter import Sheltered, is_exiting, is_reentered
 from otel_gpu.job import session
 from otel_gpu.job.capture import KernelCapture
@@ -94,7 +94,9 @@ class Host:
         self._recorder.before_first_record = self._start
         self._patches.when_imported("multiprocessing.util", self._end_with_workers)
         in_process_sdk.precede_shutdowns(self._patches, before_shutdown)
+        in_process_sdk.precede_pools_closing(self._patches, self._before_pools_close)
         in_process_sdk.spare_random(self._patches)
+        in_process_sdk.spare_log(self._patches)
         in_process_grpc.keep_forks_out(self._patches)
 
     def instrumentations(self) -> list[str]:
@@ -253,7 +255,11 @@ class Host:
     def before_shutdown(self, provider: Any) -> None:
         if self._providers.include(provider):
             (self._at_exit if is_exiting() else self.flush)()
-        Providers.shut_down.add(provider)
+        note_shutdown(provider)
+
+    def _before_pools_close(self) -> None:
+        if self._providers.need_pool():
+            self.flush()
 
     def before_fork(self) -> None:
         self._instance_at_fork = self._providers.instance_id()

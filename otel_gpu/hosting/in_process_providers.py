@@ -6,7 +6,27 @@ import sys
 import weakref
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any
+
+from otel_gpu import __version__
+
+# By identity, since not every provider can be hashed. This outlasts `uninstrument()`.
+_shut_down: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_pools_closed = False
+
+
+def note_shutdown(provider: Any) -> None:
+    _shut_down[id(provider)] = provider
+
+
+def has_shut_down(provider: Any) -> bool:
+    return id(provider) in _shut_down
+
+
+def note_pools_closed() -> None:
+    """As Python does to every `ThreadPoolExecutor` when the main thread ends, before `atexit`."""
+    global _pools_closed
+    _pools_closed = True
 
 
 def _configured(provider: Any) -> Any:
@@ -34,8 +54,6 @@ class Providers:
     tracer_provider: Any = None
     meter_provider: Any = None
     logger_provider: Any = None
-    # Those that the app has ended. They stay so when it instruments again.
-    shut_down: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
 
     def traces(self) -> Any:
         if _is_chosen(self.tracer_provider):
@@ -56,6 +74,17 @@ class Providers:
     def exist(self) -> bool:
         """Whether the app has an SDK for our spans or our metrics."""
         return self.traces() is not None or self.metrics() is not None
+
+    def need_pool(self) -> bool:
+        """Whether spans reach the app's processors through a thread pool."""
+        sdk, provider = sys.modules.get("opentelemetry.sdk.trace"), self.traces()
+        if provider is None or sdk is None or not hasattr(sdk, "TracerProvider"):
+            return False
+        processor = getattr(provider.get_tracer("otel_gpu", __version__), "span_processor", None)
+        return isinstance(processor, sdk.ConcurrentMultiSpanProcessor)
+
+    def lack_pool(self) -> bool:
+        return _pools_closed and self.need_pool()
 
     def include(self, provider: Any) -> bool:
         return any(provider is own for own in (self.traces(), self.metrics(), self.logs()))

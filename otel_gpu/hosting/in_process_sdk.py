@@ -1,14 +1,18 @@
-"""The two changes that in-process hosting makes to the SDK, both undone by `uninstrument()`."""
+"""The changes that in-process hosting makes around the SDK, all undone by `uninstrument()`."""
 
 from __future__ import annotations
 
 import functools
+import logging
 import random
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from otel_gpu.errors import Guarding
+from otel_gpu.hosting.in_process_providers import note_pools_closed
+from otel_gpu.hosting.in_process_shelter import is_reentered
 from otel_gpu.job.patches import Patches
 
 _PROVIDERS = {
@@ -50,6 +54,30 @@ def precede_shutdowns(patches: Patches, deliver: Callable[[Any], None]) -> None:
         patches.when_imported(module, functools.partial(install, name))
 
 
+def precede_pools_closing(patches: Patches, deliver: Callable[[], None]) -> None:
+    """Call `deliver` at the last moment at which a `ConcurrentMultiSpanProcessor` works.
+
+    Python closes thread pools before `atexit`, from a list of hooks that runs last to first.
+    """
+    pending = [deliver]  # a hook cannot be taken off that list
+    patches.on_undo(pending.clear)
+
+    def hook() -> None:
+        with Guarding("delivering before thread pools close"):
+            for each in pending:
+                each()
+        if pending:
+            note_pools_closed()
+
+    def install(module: ModuleType) -> None:
+        try:
+            getattr(threading, "_register_atexit", bool)(hook)
+        except RuntimeError:  # the list has been run
+            note_pools_closed()
+
+    patches.when_imported("concurrent.futures.thread", install)
+
+
 def spare_random(patches: Patches) -> None:
     """The OTLP exporters draw their jitter from `random`, over HTTP for every request.
 
@@ -66,3 +94,23 @@ def spare_random(patches: Patches) -> None:
 
     for module in (*_JITTERING, _RESERVOIRS):
         patches.when_imported(module, install)
+
+
+def spare_log(patches: Patches) -> None:
+    """The SDK warns of every attribute that its limits cut. For ours, once is enough."""
+    said: set[str] = set()
+
+    def is_news(record: logging.LogRecord) -> bool:
+        if not is_reentered():  # the app's own
+            return True
+        template = str(record.msg)
+        news = template not in said
+        said.add(template)
+        return news
+
+    def install(module: ModuleType) -> None:
+        logger = logging.getLogger(module.__name__)
+        logger.addFilter(is_news)
+        patches.on_undo(lambda: logger.removeFilter(is_news))
+
+    patches.when_imported("opentelemetry.attributes", install)

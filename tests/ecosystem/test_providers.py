@@ -181,3 +181,70 @@ def test_a_processor_that_flushes_as_each_trace_ends_does_not_wait_for_itself(tm
     outcome = run_app(source, tmp_path)
     assert len(outcome.telemetry.of_type("step")) == 1
     assert outcome.stderr == ""
+
+
+POOLED = """
+        from opentelemetry.sdk.trace import ConcurrentMultiSpanProcessor
+
+        # Its own shutdown at exit would fail too.
+        set_up(active_span_processor=ConcurrentMultiSpanProcessor(), shutdown_on_exit=False)
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("", "otel_gpu.instrument()"), ("otel_gpu.instrument()", "")]
+)
+def test_processors_on_a_thread_pool_get_the_last_spans_before_it_closes(tmp_path, before, after):
+    source = f"""
+        {before}
+        {POOLED}
+        {after}
+        steps(3)
+    """
+    outcome = run_app(source, tmp_path)
+    assert len(outcome.telemetry.of_type("step")) == step_count(outcome.telemetry) == 3
+    assert outcome.stderr == ""
+
+
+def test_spans_that_come_after_it_has_closed_are_counted_and_cost_one_line(tmp_path):
+    source = f"""{POOLED}
+        import atexit
+
+        otel_gpu.instrument()
+        atexit.register(lambda: (steps(2), otel_gpu.flush()))
+        steps(3)
+    """
+    outcome = run_app(source, tmp_path)
+    assert (len(outcome.telemetry.of_type("step")), step_count(outcome.telemetry)) == (3, 5)
+    assert outcome.telemetry.total("otel_gpu.dropped") == 4
+    (line,) = outcome.stderr.splitlines()
+    assert "ConcurrentMultiSpanProcessor" in line
+
+
+@pytest.mark.parametrize(
+    ("limit", "kept"),
+    [
+        ("OTEL_ATTRIBUTE_COUNT_LIMIT", {"gpu.span.type": "step"}),
+        ("OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", {"gpu.span.type": "s", "thread.name": "M"}),
+    ],
+)
+def test_the_sdks_limits_apply_and_it_warns_once_for_all_our_spans(tmp_path, limit, kept):
+    source = """
+        import sys
+
+        set_up()
+        otel_gpu.instrument()
+        print("ours:", file=sys.stderr)
+        steps(20)
+        otel_gpu.flush()
+        print("the app's:", file=sys.stderr)
+        for _ in range(3):
+            trace.get_tracer("shop").start_span("buy", attributes={"a": "aa", "b": "b"}).end()
+    """
+    outcome = run_app(source, tmp_path, {limit: "1"})
+    steps = outcome.telemetry.named("step")
+    assert len(steps) == 20
+    assert all(kept.items() <= step.attributes.items() for step in steps)
+    ours, apps = outcome.stderr.partition("ours:\n")[2].split("the app's:\n")
+    assert len(ours.splitlines()) == min(1, len(apps.splitlines()))  # older SDKs never warn
+    assert len(apps.splitlines()) in (0, 3)
