@@ -144,7 +144,14 @@ class Host:
             if any(thread.is_alive() for thread in self._threads):
                 say(f"stopped delivering after {allowed:g} s; OTEL_GPU_EXIT_SECONDS allows longer")
             elif self._delivered and not self._lookout.saw_work and self._config.sample_ratio == 1:
-                say(
-                    "no steps, calls or kernels were recorded; a Python that ignores or replaces "
-                    "PYTHONPATH is out of reach, and `otel-gpu doctor` checks the rest"
-                )
+                self._say_nothing_was_recorded(statuses)
+
+    def _say_nothing_was_recorded(self, statuses: dict[int, int]) -> None:
+        nothing, job = "no steps, calls or kernels were recorded", self._journal.owner.job
+        if job is not None and statuses.get(job[0]):  # it failed, or was interrupted
+            say(f"{nothing} before the command ended")
+        else:
+            say(
+                f"{nothing}; a Python that ignores or replaces PYTHONPATH is out of reach, "
+                "and `otel-gpu doctor` checks the rest"
+            )

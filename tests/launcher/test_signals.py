@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.launcher.jobs import UNSHARE, launch_command, needs_namespaces, started, state
-from tests.support.commands import OTEL_GPU, write_script
+from tests.support.commands import OTEL_GPU, run, write_script
 from tests.support.waiting import until
 
 # The wake-up pipe gets a byte for every delivery, which Python's handlers would merge.
@@ -215,6 +215,24 @@ def test_ctrl_z_before_the_job_has_started(tmp_path, receiver, setting, status):
                 os.killpg(launcher, signal.SIGKILL)
         user.type("echo status $?\n")
         user.expect(f"status {status}")
+
+
+def test_ctrl_c_before_the_job_has_started_is_not_blamed_on_its_python(tmp_path):
+    (tmp_path / "launcher.py").write_text(SLOW_TO_START)
+    os.mkfifo(tmp_path / "gate")
+    with terminal([sys.executable, "launcher.py", "run", "sleep", "600"], tmp_path, {}) as user:
+        user.expect(" end")
+        user.type("\x03")
+        user.expect("^C")
+        (tmp_path / "gate").write_text("")
+        user.expect("no steps, calls or kernels were recorded")
+        assert user.expect("\n").strip() == "before the command ended"
+
+
+@pytest.mark.parametrize(("ending", "hinted"), [("true", True), ("exit 3", False)])
+def test_only_a_command_that_succeeds_unseen_gets_the_hint(tmp_path, ending, hinted):
+    said = run([OTEL_GPU, "run", "sh", "-c", ending], tmp_path, status=None).stderr
+    assert ("PYTHONPATH" in said) == hinted
 
 
 @needs_namespaces
