@@ -29,6 +29,7 @@ class Ledger(msgspec.Struct):
     shift: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     endpoints: list[str] = []  # the fingerprints of those that it is going to
     earlier: list[str] = []  # and of those that it all went to before
+    split: list[str] = []  # those of either list that shared their signal with another
 
     def of(self, signal: Signal) -> Progress:
         return self.signals.setdefault(signal.name, Progress())
@@ -39,11 +40,23 @@ class Ledger(msgspec.Struct):
     def going_to(self, signal: Signal) -> set[str]:
         return {each for each in self.endpoints if each.startswith(f"{signal.name}:")}
 
+    def note(self, signal: Signal, fingerprint: str) -> None:
+        if fingerprint not in self.endpoints:
+            if others := self.going_to(signal):
+                self.split = sorted({*self.split, *others, fingerprint})
+            self.endpoints = sorted({*self.endpoints, fingerprint})
+
+    def went_elsewhere(self, signal: Signal, fingerprint: str) -> bool:
+        """Whether another endpoint took some of the signal in place of this one."""
+        return fingerprint in self.split if self.knows(fingerprint) else bool(self.going_to(signal))
+
     def begin_again(self, signal: Signal, finished: bool) -> None:
         before = self.going_to(signal)
         self.endpoints = sorted({*self.endpoints} - before)
         if finished:
             self.earlier = sorted({*self.earlier, *before})
+        else:
+            self.split = sorted({*self.split} - before)
         self.signals[signal.name] = Progress(declined=self.of(signal).declined)
 
     @classmethod

@@ -40,6 +40,17 @@ class Plan:
                     counts[signal] += survey.store.ledger.of(signal).rejected
         return counts
 
+    def went_elsewhere(self) -> list[Signal]:
+        """The signals of which these endpoints will lack some, though all has been delivered."""
+        return [
+            signal
+            for signal, to in self._endpoints.items()
+            if any(
+                survey.items[signal] and survey.store.ledger.went_elsewhere(signal, to.fingerprint)
+                for survey in self._surveys
+            )
+        ]
+
     def is_served(self, signal: Signal, survey: Survey) -> bool:
         """Whether its endpoint has taken the signal before, from this part or another."""
         return any(each is survey or each.items[signal] for each in self._noted_in(signal))

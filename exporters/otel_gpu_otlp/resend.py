@@ -158,12 +158,15 @@ class _Export:
         plan.choose_shifts(keep_time)
         total = plan.left().total()
         held = sum(survey.items[signal] for survey in self._surveys for signal in self._endpoints)
+        shared = summary.listed([signal.name for signal in plan.went_elsewhere()])
+        elsewhere = f" (some of its {shared} went to another endpoint instead)" if shared else ""
         if not total and held:
             rejected = summary.amounts(plan.rejected())
             but = f", but for {rejected} that the endpoint rejected" if rejected else ""
-            say(f"{self._path} has already been delivered{but}; {_AGAIN}")
+            say(f"{self._path} has already been delivered{elsewhere}{but}; {_AGAIN}")
         elif total < held:
-            say(f"part of {self._path} has already been delivered, so only the rest is sent")
+            delivered = f"part of {self._path} has already been delivered{elsewhere}"
+            say(f"{delivered}, so only the rest is sent")
         may_send_nothing = total < held and plan.expects_nothing()
         try:
             self._send_parts(keep_time, progress)

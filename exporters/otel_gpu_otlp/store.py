@@ -98,8 +98,8 @@ class Store:
         self._note_endpoints(signal for signal in done if not self.ledger.of(signal).declined)
 
     def _note_endpoints(self, signals: Iterable[Signal]) -> None:
-        noted = {*self.ledger.endpoints, *(self.fingerprints[signal] for signal in signals)}
-        self.ledger.endpoints = sorted(noted)
+        for signal in signals:
+            self.ledger.note(signal, self.fingerprints[signal])
         self.save_ledger()
 
     def save_ledger(self) -> None:

@@ -16,6 +16,10 @@ def _size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:,.1f} kB"
 
 
+def listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+
+
 def amounts(items: Mapping[Signal, int], series: int = 0) -> str:
     """As in "3 spans and 40 metric points in 8 series". Empty if there are none."""
     words = [
@@ -23,7 +27,7 @@ def amounts(items: Mapping[Signal, int], series: int = 0) -> str:
         for signal in SIGNALS
         if (count := items.get(signal))
     ]
-    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+    return listed(words)
 
 
 def export_command(folder: Path) -> str:

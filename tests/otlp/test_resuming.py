@@ -138,6 +138,37 @@ def test_an_endpoint_that_takes_over_is_not_said_to_have_had_the_other_signals(
     assert recorded.arrived_once(second)
 
 
+ELSEWHERE = "some of its traces, metrics and logs went to another endpoint instead"
+
+
+@pytest.mark.parametrize("shared", ["a part", "the parts"])
+def test_two_endpoints_that_shared_a_signal_are_not_said_to_have_had_it_whole(
+    serve, monkeypatch, shared
+):
+    first = serve()
+    if shared == "a part":
+        cut_short(first, Path("out"))
+        second = serve()
+        command("out", status=0)
+    else:
+        Run(Path("out")).send().close()
+        second = serve()
+        Run(Path("out")).send().close()
+    calls = len(first.calls), len(second.calls)
+
+    def said_to(endpoint):
+        monkeypatch.setenv(f"{OTLP}ENDPOINT", endpoint.url)
+        return command("out", status=0)
+
+    assert ELSEWHERE in said_to(first)
+    assert ELSEWHERE in said_to(second)
+    third = serve()
+    assert "already" not in said_to(third)
+    assert "has already been delivered;" in said_to(third)
+    assert ELSEWHERE in said_to(first)
+    assert (len(first.calls), len(second.calls)) == calls
+
+
 def test_a_signal_still_waits_after_the_others_have_gone_elsewhere(serve, monkeypatch):
     first, run = serve(), Run(Path("out"))
     run.send().flush()
