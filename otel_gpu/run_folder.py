@@ -56,6 +56,8 @@ class RunFolder:
         self._part_name = f"{stamp}-{host}-{token}"
         self._lock = threading.Lock()
         self.created = False
+        # For a writer that recovers a journal: where the rest of its run is, if anywhere.
+        self.continues: Path | None = None
 
     def part(self) -> Path:
         """This writer's own folder. Raises `OSError` if there is nowhere to write."""

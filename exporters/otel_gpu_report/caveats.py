@@ -13,12 +13,16 @@ _ROUNDING: Final = 1.001
 
 
 def has_whole_graphs(process: Process) -> bool:
-    """Kernels' durations add up to no less than their union, unless some have no record."""
+    """Steps say so. Outside them, the only sign is kernels that add up to less than their union."""
+    if any("uncounted" in series.totals for series in process.series):
+        return True
     return process.busy.get("compute", 0) > _ROUNDING * sum(each.time for each in process.kernels)
 
 
 def of(run: Run) -> Iterator[str]:
     processes, name = run.processes, run.processes[0].name
+    if run.recovered:
+        yield f"The figures of {name} are from a journal, and may lack its earlier steps."
     # Totals from windows are marked as samples already.
     gaps = any(each.partial and not each.sampled for each in processes)
     if gaps and any(each.busy for each in processes):

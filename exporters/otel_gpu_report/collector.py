@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Final
 
@@ -19,6 +20,7 @@ from otel_gpu.output.metrics import Point
 from otel_gpu.output.spans import Attributes, Spans, clip
 from otel_gpu.output.steps import StepRows, Steps
 from otel_gpu.pipeline.shapes import span_name
+from otel_gpu.table import Ints
 from otel_gpu_report import digest
 from otel_gpu_report.cuts import MAX_SPANS, Recent
 from otel_gpu_report.gaps import Gaps
@@ -33,6 +35,8 @@ MAX_ROWS, _MIN_ROWS, _ALL_ROWS = 8192, 256, 32_768
 _MAX_CALL_NAMES: Final = 16
 _ALL_SPANS: Final = 3 * MAX_SPANS
 _MAX_MODELS: Final = 8
+# A journal is told of a delivery one pass late, and a process's end adds one more.
+_UNMARKED_DELIVERIES: Final = 2
 
 
 class _Process:
@@ -46,6 +50,7 @@ class _Process:
         self.shelves = {training: Shelf(cut_out) for training in (True, False)}
         self.stretch = Stretch()
         self.models: dict[str, None] = {}
+        self.latest: deque[Ints] = deque(maxlen=_UNMARKED_DELIVERIES)
         self.has_spans = self.has_news = False
 
     @property
@@ -84,6 +89,7 @@ class _Process:
             list(self.models),
             list(map(digest.encoded, series) if encoded else series),
             partial=self.gaps.found,
+            latest=[span for spans in self.latest for span in spans.tolist()],
         )
         self.readings.fill(process)
         process.timelines = list(map(digest.encoded, timelines) if encoded else timelines)
@@ -95,8 +101,11 @@ def _key(resource: Attributes) -> str:
 
 
 class Collector(Destination):
-    def __init__(self, live: bool, timelines: bool = True) -> None:
-        self._live, self._timelines = live, timelines
+    def __init__(
+        self, live: bool, timelines: bool = True, counted: Mapping[str, list[int]] | None = None
+    ) -> None:
+        """`counted` is for a journal that is recovered: `latest` of each process's digests."""
+        self._live, self._timelines, self._counted = live, timelines, counted
         self._processes: dict[str, _Process] = {}
         self._recent = Recent()
         self._latest: Steps | None = None
@@ -177,9 +186,14 @@ class Collector(Destination):
             self._omitted_findings += 1
 
     def send_steps(self, steps: Steps) -> None:
+        if counted := (self._counted or {}).get(_key(steps.resource)):
+            new = ~np.isin(steps.rows.span.astype(np.int64), counted)
+            steps = replace(steps, rows=steps.rows[new])
         rows = steps.rows
         if not len(rows) or (process := self._process(steps.resource)) is None:
             return
+        if self._live or self._counted is not None:
+            process.latest.append(rows.span.astype(np.int64))
         process.cover(int(rows.start.min()), int(rows.end.max()))
         process.gaps.add_steps(rows)
         training = rows.type == SpanType.STEP
@@ -262,4 +276,5 @@ class Collector(Destination):
             [digest.Loss(*cause, count) for cause, count in sorted(losses.totals().items())],
             len(self._omitted),
             self._omitted_findings,
+            recovered=self._counted is not None,
         )

@@ -125,7 +125,7 @@ def _read_runs(inputs: Inputs, settings: Settings, notes: list[str]) -> list[Dig
         digests += _read_folder(folder, inputs, bool(left), notes)
     for path in {os.path.realpath(path): path for path in journals}.values():
         try:
-            digests.append(_read_journal(path, settings))
+            digests.append(_read_journal(path, settings, digests))
         except UserError as error:
             inputs.fail(str(error))
         except OSError as error:
@@ -134,7 +134,7 @@ def _read_runs(inputs: Inputs, settings: Settings, notes: list[str]) -> list[Dig
 
 
 def _read_folder(folder: Path, inputs: Inputs, has_journal: bool, notes: list[str]) -> list[Digest]:
-    from otel_gpu_report import digest
+    from otel_gpu_report import digest, tail
 
     digests, absent, failed = [], [], inputs.failed
     try:
@@ -144,7 +144,7 @@ def _read_folder(folder: Path, inputs: Inputs, has_journal: bool, notes: list[st
         return []
     for part in parts:
         try:
-            if (found := digest.load(part)) is None:
+            if (found := tail.load(part)) is None:
                 absent.append(part)
             else:
                 digests.append(found)
@@ -161,12 +161,12 @@ def _read_folder(folder: Path, inputs: Inputs, has_journal: bool, notes: list[st
     return digests
 
 
-def _read_journal(path: Path, settings: Settings) -> Digest:
+def _read_journal(path: Path, settings: Settings, earlier: list[Digest]) -> Digest:
     """What a dead launcher left. Reading uses a journal up, so this reads a copy."""
     from otel_gpu.hosting.launcher_recovery import settings_of
     from otel_gpu.hosting.service import recover
     from otel_gpu.journal.folder import Journal
-    from otel_gpu_report.collector import Collector
+    from otel_gpu_report.recovery import collector_after
 
     journal = Journal.claim(path)
     if journal is None:
@@ -177,6 +177,6 @@ def _read_journal(path: Path, settings: Settings) -> Digest:
         finally:
             journal.release()
         theirs = settings_of(journal, settings).model_copy(update=_EVERYTHING)
-        outlet, collector = _outlet(theirs, live=True), Collector(live=True)
+        outlet, collector = _outlet(theirs, live=True), collector_after(earlier, live=True)
         recover(copy, outlet, [collector])
     return collector.digest(outlet.losses)

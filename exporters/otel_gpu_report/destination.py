@@ -6,13 +6,14 @@ import contextlib
 import os
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 from otel_gpu import run_folder
 from otel_gpu.errors import UserError, say, warn_once
 from otel_gpu.hosting.in_process_outlet import AppOutlet
+from otel_gpu.losses import Losses
 from otel_gpu.output.destination import Destination, Outlet
 from otel_gpu.output.findings import Finding
 from otel_gpu.output.metrics import Point
@@ -39,15 +40,23 @@ class ReportDestination(Destination):
     def __init__(self, outlet: Outlet) -> None:
         self._outlet = outlet
         self._collecting: Collector | None = None
-        self._pause = _FIRST_PAUSE
+        self._pause = 0.0
         self._saved = time.monotonic()
+        self._tailed: Path | None = None  # the part, while its tail has all that its digest lacks
+        self._serial = 0
 
     @property
     def _collector(self) -> Collector:
         if self._collecting is None:
+            from otel_gpu_report import recovery
             from otel_gpu_report.collector import Collector
 
-            self._collecting = Collector(self._outlet.live, timelines=self._outlet.keeps_run)
+            live, kept, folder = self._outlet.live, self._outlet.keeps_run, self._outlet.folder
+            if folder.continues is None:
+                self._collecting = Collector(live, kept)
+            else:
+                earlier = recovery.digests_in(folder.continues, folder.path)
+                self._collecting = recovery.collector_after(earlier, live, kept)
         return self._collecting
 
     def send_spans(self, spans: Spans) -> None:
@@ -55,6 +64,7 @@ class ReportDestination(Destination):
 
     def send_steps(self, steps: Steps) -> None:
         self._collector.send_steps(steps)
+        self._add_to_tail(lambda news: news.send_steps(steps))
         self._save_if_due()
 
     def send_metrics(self, resource: Attributes, points: Sequence[Point]) -> None:
@@ -63,25 +73,63 @@ class ReportDestination(Destination):
 
     def send_finding(self, finding: Finding) -> None:
         self._collector.send_finding(finding)
+        self._add_to_tail(lambda news: news.send_finding(finding))
         # A job that hangs is often killed outright, and its launcher with it.
         self._pause = 0 if finding.kind == "hang" else min(self._pause, _FIRST_PAUSE)
         self._save_if_due()
 
+    def flush(self, deadline: float | None) -> None:
+        """A journal that is being recovered is used up after this, well before `close`."""
+        outlet = self._outlet
+        if outlet.folder.continues and outlet.keeps_run and self._collector.has_content:
+            self._save(self._collector.digest(outlet.losses, encoded=True))
+
+    def _add_to_tail(self, send: Callable[[Collector], None]) -> None:
+        if self._tailed is None:
+            return
+        from otel_gpu_report import tail
+        from otel_gpu_report.collector import Collector
+
+        send(collector := Collector(live=True, timelines=False))
+        news = collector.digest(Losses())
+        news.serial = self._serial = self._serial + 1
+        try:
+            if not tail.append(self._tailed, news):
+                self._pause = 0
+        except OSError:
+            self._drop_tail()
+
     def _save_if_due(self) -> None:
         outlet = self._outlet
-        due = outlet.live and outlet.keeps_run and time.monotonic() >= self._saved + self._pause
+        running = outlet.live and outlet.keeps_run and outlet.folder.continues is None
+        due = running and time.monotonic() >= self._saved + self._pause
         if due and self._collector.has_content:
             self._save(self._collector.digest(outlet.losses, complete=False, encoded=True))
             self._saved = time.monotonic()
             self._pause = min(max(2 * self._pause, _FIRST_PAUSE), _LAST_PAUSE)
 
-    def _save(self, own: Digest) -> Path | None:
-        from otel_gpu_report import digest
+    def _drop_tail(self) -> None:
+        """With none, a report says that an unfinished digest may lack steps."""
+        from otel_gpu_report import tail
 
+        if self._tailed is not None:
+            tail.remove(self._tailed)
+            self._tailed = None
+
+    def _save(self, own: Digest) -> Path | None:
+        from otel_gpu_report import digest, tail
+
+        own.serial = self._serial
         try:
             part = self._outlet.folder.part()
             digest.save(own, part)
+            if own.complete:
+                self._drop_tail()
+            else:
+                tail.begin(part)
+                self._tailed = part
         except OSError as error:
+            self._drop_tail()
             warn_once("digest", f"cannot save the report's figures: {error.strerror or error}")
             return None
         return part
@@ -151,7 +199,7 @@ def _write_page(
     folder: Path, part: Path, own: Digest, report: Report, deadline: float | None
 ) -> Report:
     """Cover every part. If another launcher saves meanwhile, its page may be older than ours."""
-    from otel_gpu_report import digest, page
+    from otel_gpu_report import page, tail
     from otel_gpu_report.summary import summarise
 
     def check_time() -> None:
@@ -163,7 +211,7 @@ def _write_page(
         for other in versions:
             check_time()
             try:
-                digests += filter(None, [digest.load(other)])
+                digests += filter(None, [tail.load(other)])
             except UserError as error:
                 notes.append(f"{error}.")
         check_time()

@@ -53,7 +53,8 @@ class Series(Record):
     count: Count
     failed: Count
     longest: Int
-    totals: dict[str, int]  # "duration", the phases, and the device times of those measured
+    # "duration", the phases, the device times of those measured, and how many were "uncounted".
+    totals: dict[str, int]
     measured: Count  # steps whose device times are known
     # The columns of `step_log.KeptRows` that hold anything, for the steps that were kept.
     columns: dict[str, list[Int | None]]
@@ -169,6 +170,8 @@ class Process(Record):
     timelines: list[Timeline] = []
     partial: bool = False  # capture stopped or lacked records, so `kernels` and `busy` may be short
     devices: Count = 0  # how many `busy` is of; 0 if unknown
+    # The span ids, as signed numbers, of the steps and calls that its journal may give again.
+    latest: list[Int] = []
 
 
 class Finding(Record):
@@ -198,6 +201,9 @@ class Digest(Record):
     dropped: list[Loss] = []
     omitted_processes: Count = 0
     omitted_findings: Count = 0
+    recovered: bool = False  # it is of what another host left in a journal
+    serial: Count = 0  # it holds the lines of its tail up to this one
+    current: bool = False  # set on loading: though not complete, it lacks no step that was read
 
 
 class _Header(msgspec.Struct):
@@ -210,13 +216,17 @@ def _plain(value: object) -> object:
     raise NotImplementedError(type(value))
 
 
+def as_json(value: object) -> bytes:
+    return msgspec.json.encode(value, enc_hook=_plain)
+
+
 def pack(value: object) -> bytes:
-    return gzip.compress(msgspec.json.encode(value, enc_hook=_plain), compresslevel=1, mtime=0)
+    return gzip.compress(as_json(value), compresslevel=1, mtime=0)
 
 
 def encoded(record: _Record) -> _Record:
     """A stand-in for the record, a fraction of its size, which is good only for `pack`."""
-    return cast(_Record, msgspec.Raw(msgspec.json.encode(record, enc_hook=_plain)))
+    return cast(_Record, msgspec.Raw(as_json(record)))
 
 
 def save(digest: Digest, part: Path) -> None:

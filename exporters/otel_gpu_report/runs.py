@@ -26,6 +26,7 @@ class Run:
     # By process: which digest it came in, and whether that was written to the end.
     launcher: dict[str, int] = field(default_factory=dict)
     complete: dict[str, bool] = field(default_factory=dict)
+    recovered: bool = False  # all that is known of it came from journals that others had left
 
     @property
     def first(self) -> int:
@@ -105,6 +106,8 @@ def _join(earlier: Process, later: Process) -> Process:
         earlier,
         first=min(earlier.first, later.first),
         last=max(earlier.last, later.last),
+        models=list(dict.fromkeys(earlier.models + later.models)),
+        coverage=later.coverage | earlier.coverage,
         series=list(series.values()),
         kernels=earlier.kernels + later.kernels,
         busy=add_up(earlier.busy, later.busy),
@@ -115,7 +118,30 @@ def _join(earlier: Process, later: Process) -> Process:
         allocators=list(allocators.values()),
         host_memory=_join_curves(earlier.host_memory, later.host_memory),
         timelines=later.timelines + earlier.timelines,
+        latest=earlier.latest + later.latest,
     )
+
+
+def join(stretches: Sequence[Process]) -> Process:
+    """By halves, since each joining copies all the rows."""
+    half = len(stretches) // 2
+    return _join(join(stretches[:half]), join(stretches[half:])) if half else stretches[0]
+
+
+def _whole_processes(digests: Sequence[Digest]) -> dict[str, tuple[int, Process]]:
+    """Each with the position of the first digest that has it. A copy of a part adds nothing."""
+    found: dict[str, tuple[int, list[Process]]] = {}
+    # What a launcher saved comes before what was recovered after it.
+    for at in sorted(
+        range(len(digests)), key=lambda n: (digests[n].recovered, digests[n].complete)
+    ):
+        for process in digests[at].processes:
+            first, stretches = found.setdefault(process.id, (at, [process]))
+            # Not every writer of format 1 sets `recovered`.
+            goes_on = digests[at].recovered or not digests[first].complete
+            if goes_on and process not in stretches:
+                stretches.append(process)
+    return {key: (at, join(stretches)) for key, (at, stretches) in found.items()}
 
 
 def _join_profiles(run: Run) -> dict[str, str]:
@@ -138,15 +164,7 @@ def _join_profiles(run: Run) -> dict[str, str]:
 
 def find_runs(digests: Sequence[Digest]) -> tuple[list[Run], list[Finding]]:
     """The runs, latest first, and the findings that belong to none."""
-    processes: dict[str, tuple[int, Process]] = {}
-    # What a killed launcher saved comes before what was recovered after it.
-    for at, digest in sorted(enumerate(digests), key=lambda pair: pair[1].complete):
-        for process in digest.processes:
-            if process.id not in processes:
-                processes[process.id] = at, process
-            elif not digests[(known := processes[process.id])[0]].complete:
-                processes[process.id] = known[0], _join(known[1], process)
-
+    processes = _whole_processes(digests)
     by_id: dict[tuple[object, ...], Run] = {}
     for _, process in processes.values():
         live = digests[processes[process.id][0]].live
@@ -170,6 +188,7 @@ def find_runs(digests: Sequence[Digest]) -> tuple[list[Run], list[Finding]]:
             at = run.launcher[process.id] = processes[process.id][0]
             run.complete[process.id] = digests[at].complete
             homes[process.id] = run.findings
+        run.recovered = all(digests[at].recovered for at in run.launcher.values())
     strays: list[Finding] = []
     findings = {(f.process, f.kind, f.time, f.message): f for d in digests for f in d.findings}
     for finding in findings.values():

@@ -275,10 +275,17 @@ def _finding(finding: digest.Finding, run: int | None, live: bool) -> Finding:
 
 
 def _notes(digests: Sequence[digest.Digest]) -> list[str]:
+    cut = "launcher(s) are still running or were killed, so"
+    unfinished = [each for each in digests if not each.complete]
+    current = [each for each in unfinished if each.current]
+    recovered = {process.id for each in digests if each.recovered for process in each.processes}
+    taken_over = sum(any(process.id in recovered for process in e.processes) for e in current)
+    inexact = "GPU busy time, kernel totals and memory may lack up to a minute"
     counts = {
-        "launcher(s) are still running or were killed, so steps may be missing or repeated": sum(
-            not each.complete for each in digests
-        ),
+        f"{cut} steps may be missing or repeated": len(unfinished) - len(current),
+        f"{cut} the latest steps may be missing, and {inexact}": len(current) - taken_over,
+        "launcher(s) were killed, and their journals read. Each step counts once unless its "
+        f"records were dropped, but {inexact}, or repeat some seconds": taken_over,
         "further process(es) are left out": sum(each.omitted_processes for each in digests),
         "further finding(s) are left out": sum(each.omitted_findings for each in digests),
     }

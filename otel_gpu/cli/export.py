@@ -95,6 +95,7 @@ def _outlet_of(journal: Journal, settings: Settings) -> Outlet:
     if settings.out is None and owner.run_folder and is_run_folder(Path(owner.run_folder)):
         outlet.folder = RunFolder(Path(owner.run_folder))
         outlet.folder.chosen = owner.run_folder_chosen or owner.endpoint is None
+    outlet.folder.continues = Path(owner.run_folder or outlet.folder.path)
     return outlet
 
 

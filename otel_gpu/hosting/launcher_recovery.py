@@ -145,7 +145,7 @@ def _deliver(
     from otel_gpu.output.opening import open_destinations
 
     run = RunFolder(run_folder)
-    run.chosen = journal.owner.run_folder_chosen
+    run.chosen, run.continues = journal.owner.run_folder_chosen, run_folder
     outlet = Outlet(settings_of(journal, settings), live=True, folder=run, recovering=True)
     destinations = open_destinations(outlet)
     try:

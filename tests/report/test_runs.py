@@ -140,7 +140,7 @@ def test_a_killed_launcher_leaves_a_digest_and_its_journal_gives_the_rest(tmp_pa
         return {each["kind"] for each in found["findings"]}, steps["count"], steps["failed"]
 
     until(lambda: told() == ({"hang", "crash"}, 6, 1))
-    assert "still running or were killed" in report(tmp_path, out).stdout
+    assert "were killed, and their journals read" in report(tmp_path, out).stdout
 
     # Reporting has left the journal for the next launcher, which delivers it without a summary.
     done = run([OTEL_GPU, "run", "true"], tmp_path)

@@ -1,0 +1,29 @@
+"""Keeps a journal that is read again from adding steps that a digest holds already."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from otel_gpu import run_folder
+from otel_gpu.errors import UserError
+from otel_gpu_report import tail
+from otel_gpu_report.collector import Collector
+from otel_gpu_report.digest import Digest
+
+
+def digests_in(*folders: Path) -> Iterator[Digest]:
+    """Those that can be read. A report leaves the others out too, and says so."""
+    for folder in dict.fromkeys(folders):
+        with contextlib.suppress(OSError, UserError):
+            for part in run_folder.parts(folder):
+                with contextlib.suppress(UserError):
+                    yield from filter(None, [tail.load(part)])
+
+
+def collector_after(earlier: Iterable[Digest], live: bool, timelines: bool = True) -> Collector:
+    counted: dict[str, list[int]] = {}
+    for process in (process for each in earlier for process in each.processes):
+        counted.setdefault(process.id, []).extend(process.latest)
+    return Collector(live, timelines, counted)
