@@ -77,6 +77,8 @@ class StepLog:
         if measured.any():
             self._measured += int(measured.sum())
             self._totals.update({key: int(columns[key][measured].sum()) for key in DEVICE_TOTALS})
+        if steps.uncounted.any():
+            self._totals["uncounted"] += int(steps.uncounted.sum())
         numbers = np.arange(self._count, self._count + count)
         self._chunks.append(KeptRows(**columns, number=numbers))
         self._count += count

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
+from otel_gpu.kinds import SpanType
 from otel_gpu_report.summary import summarise
 from tests.cuda import support
 from tests.fakes import cuda
-from tests.report.support import MS, figures_of, launch, report, report_json
+from tests.report.support import MS, digest_of, figures_of, launch, report, report_json
 from tests.support.commands import run
+from tests.support.scenario import Script
 
 PRELUDE = f"""{support.PRELUDE}
 def work(**where):
@@ -66,6 +68,18 @@ def test_graphs_that_were_traced_whole_are_not_counted_as_no_kernels(tmp_path):
     assert "kernels" not in job["steps"]["gpu"] | job["processes"][0]["steps"]["gpu"]
     assert "0 kernels" not in texts[2]
     assert all("graphs that were traced whole" in text for text in texts)
+
+
+def test_kernels_that_overlap_do_not_hide_a_graph_that_was_traced_whole():
+    script = Script()
+    script.scope(SpanType.STEP, "step", 0, 10 * MS, number=0)
+    for stream in (7, 8):
+        script.kernel("gemm", MS, 2 * MS, stream=stream)
+    script.kernel("graph", 5 * MS, MS, type=SpanType.GRAPH)
+    summary = summarise([digest_of(script)]).summary
+    assert summary.runs[0].steps.gpu["compute_ns"] == 3 * MS
+    assert "kernels" not in summary.runs[0].steps.gpu
+    assert "graphs that were traced whole" in summary.notes[0]
 
 
 def test_the_time_of_a_step_that_never_ended_is_not_shown_as_its_length(tmp_path):
