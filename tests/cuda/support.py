@@ -6,6 +6,7 @@ from pathlib import Path
 import hatch_build
 from tests.fakes import cuda
 from tests.support.commands import run_script
+from tests.support.stalls import STALL_NS, undisturbed
 
 PROGRAMS = Path(__file__).parent / "programs"
 PRELUDE = """
@@ -16,11 +17,36 @@ from tests.fakes.cuda import gpu
 from tests.support.waiting import until
 (capture,) = session.current().recorder.captures
 """
+_WATCH_FOR_STALLS = f"""
+import atexit
+_looked = time.monotonic_ns()
+
+def _look():
+    global _looked
+    if time.monotonic_ns() - _looked > {STALL_NS}:
+        os.write(2, b"the job was stalled\\n")
+    _looked = time.monotonic_ns()
+
+def _watch():
+    while True:
+        time.sleep(0.02), _look()
+
+threading.Thread(target=_watch, daemon=True).start()
+atexit.register(_look)
+"""
 
 
 def run_job(source, folder, env=None, major=13, **options):
     env = cuda.environment(major) | (env or {})
     return run_script(PRELUDE + textwrap.dedent(source), folder, env, **options)
+
+
+def run_unstalled_job(source, folder, env=None):
+    """For a job that must act within one of the duty cycle's windows or rests."""
+    source = _WATCH_FOR_STALLS + textwrap.dedent(source)
+    return undisturbed(
+        lambda: run_job(source, folder, env), lambda outcome: "was stalled" in outcome.stderr
+    )
 
 
 def build_program(name, folder, *flags):

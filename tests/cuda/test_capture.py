@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cuda.support import dropped, kernel_names, one, run_job, warnings
+from tests.cuda.support import dropped, kernel_names, one, run_job, run_unstalled_job, warnings
 from tests.fakes import cuda
 from tests.fakes.clock import FakeClock
 from tests.fakes.nvml import FakeNvml, synthetic_gpu
@@ -337,7 +337,7 @@ def test_the_duty_cycle_rests_and_marks_its_figures(tmp_path):
                 gpu.launch("sampled"), gpu.synchronize()
             time.sleep(0.01)
     """
-    found = run_job(source, tmp_path, {"OTEL_GPU_DUTY_CYCLE": "0.6"}).telemetry
+    found = run_unstalled_job(source, tmp_path, {"OTEL_GPU_DUTY_CYCLE": "0.6"}).telemetry
     counted = [span for span in found.named("call") if "gpu.kernel.count" in span.attributes]
     assert {(s["gpu.kernel.count"], s["gpu.capture.sampled"]) for s in counted} == {(1, True)}
     assert min(point.value for point in found.latest("otel_gpu.capture.coverage")) < 1
@@ -356,7 +356,7 @@ def test_graphs_that_cupti_reports_while_it_rests_are_no_part_of_the_sample(tmp_
         gpu.launch_graph(["sampled"], 222), gpu.synchronize()
     """
     env = {"OTEL_GPU_DUTY_CYCLE": "0.5", "OTEL_GPU_CUDA_GRAPHS": "whole"}
-    found = run_job(source, tmp_path, env).telemetry
+    found = run_unstalled_job(source, tmp_path, env).telemetry
     assert [graph["gpu.duration_ns"] for graph in found.of_type("graph")] == [222]
 
 
@@ -371,7 +371,7 @@ def test_a_buffer_that_is_held_from_one_rest_past_the_next_keeps_its_window(tmp_
         until(gpu.is_traced)
     """
     env = {"OTEL_GPU_DUTY_CYCLE": "0.6", "OTEL_GPU_CUDA_GRAPHS": "whole"}
-    assert kernel_names(run_job(source, tmp_path, env).telemetry) == ["sampled"]
+    assert kernel_names(run_unstalled_job(source, tmp_path, env).telemetry) == ["sampled"]
 
 
 def test_work_on_a_mig_instance_has_the_id_that_its_health_has(tmp_path):

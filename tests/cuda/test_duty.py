@@ -16,6 +16,7 @@ from tests.cuda.support import (
     kernel_names,
     one,
     run_job,
+    run_unstalled_job,
     warnings,
 )
 from tests.fakes import cuda
@@ -160,7 +161,7 @@ def test_windows_grow_to_hold_long_calls(tmp_path):
         time.sleep(2.25)
         print(gpu.is_traced())
     """
-    assert run_job(source, tmp_path, {"OTEL_GPU_DUTY_CYCLE": "0.8"}).stdout == "True\n"
+    assert run_unstalled_job(source, tmp_path, {"OTEL_GPU_DUTY_CYCLE": "0.8"}).stdout == "True\n"
 
 
 ONE_WINDOW = {"OTEL_GPU_DUTY_CYCLE": "1e-9"}

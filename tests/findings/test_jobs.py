@@ -2,11 +2,13 @@
 
 import signal
 import sys
+import time
 
 import pytest
 
 from tests.fakes.nvml import FakeNvml, synthetic_gpu
 from tests.support.commands import OTEL_GPU, ROOT, run_script, running, write_script
+from tests.support.stalls import has_long_step, undisturbed
 
 UUID = "GPU-6f7e1000-0000-0000-0000-000000000000"  # the fake allocator's first device
 WITH_FAKES = {"PYTHONPATH": str(ROOT)}
@@ -42,9 +44,12 @@ for step, x in enumerate(torch.utils.data.DataLoader(Data())):
 """
 
 
-def train(plant, folder, env=None, **options):
+def train(plant, folder, env=None, slow=None):
     source = TRAINING.format(plant=plant)
-    return run_script(source, folder, WITH_FAKES | (env or {}), detail="auto", **options)
+    return undisturbed(
+        lambda: run_script(source, folder, WITH_FAKES | (env or {}), detail="auto"),
+        lambda outcome: has_long_step(outcome, slow),
+    )
 
 
 def kinds(outcome):
@@ -64,7 +69,7 @@ def fault(step):
     gpu.allocate(64 << 30 if step == 35 else 8 << 20)
     time.sleep(1.5 * (step == 20))
 """
-    outcome = train(plant, tmp_path)
+    outcome = train(plant, tmp_path, slow={20: 1.5})
     telemetry = outcome.telemetry
     assert kinds(outcome) == ["input_bound", "memory_leak", "oom", "slow_step"]
     for log in telemetry.findings():
@@ -111,7 +116,8 @@ def test_a_throttled_gpu_is_found_and_a_slow_step_carries_its_readings(tmp_path)
     nvml = FakeNvml(tmp_path, [synthetic_gpu(0, uuid=UUID)])
     nvml.throttle(0)
     plant = "fault = lambda step: time.sleep(1.5 if step == 30 else 0.02)"
-    outcome = train(plant, tmp_path, nvml.environment | {"OTEL_GPU_HEALTH_INTERVAL": "0.05"})
+    variables = nvml.environment | {"OTEL_GPU_HEALTH_INTERVAL": "0.05"}
+    outcome = train(plant, tmp_path, variables, slow={30: 1.5})
     assert kinds(outcome) == ["slow_step", "throttled"]
     assert outcome.telemetry.findings("throttled")[0].attributes["hw.id"] == UUID
     slow = outcome.telemetry.of_type("step")[30]
@@ -162,7 +168,13 @@ def test_terminating_a_job_is_a_crash_unless_it_is_an_idle_server(block, idle, k
     time.sleep({idle})
     signal.raise_signal(signal.SIGTERM)
     """
-    logs = run_script(source, tmp_path, status=-signal.SIGTERM).telemetry.findings()
+
+    def seemed_idle(outcome):
+        """A stall before the launcher sees the death looks like 2 s with no request."""
+        return not idle and time.time_ns() - outcome.telemetry.spans[0].end >= 2 * 10**9
+
+    outcome = undisturbed(lambda: run_script(source, tmp_path, status=-signal.SIGTERM), seemed_idle)
+    logs = outcome.telemetry.findings()
     assert [log.attributes["gpu.finding.kind"] for log in logs] == kinds
 
 
