@@ -21,6 +21,9 @@ spec:
       # A restarted container gets the same emptyDir, where a new pod would not. So after an OOM
       # kill, which takes the launcher too, the next launcher reports the last steps and the crash.
       restartPolicy: OnFailure
+      # torchrun gives its ranks 30 s after SIGTERM, which is all of the default. The launcher
+      # delivers after that, and an evicted pod leaves no journal for another.
+      terminationGracePeriodSeconds: 45
       containers:
         - name: train
           image: your-training-image

@@ -2,6 +2,9 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#
+# Without --exclusive or --cpus-per-task, a node's ranks and their launcher may share one CPU.
 #
 #   OTEL_EXPORTER_OTLP_ENDPOINT=http://collector:4318 sbatch slurm.sbatch train.py --lr 3e-4
 set -euo pipefail

@@ -48,6 +48,7 @@ services:
     image: grafana/grafana:13.0.1
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
+      # Grafana warns that this is deprecated, but a viewer cannot use Explore to search traces.
       GF_AUTH_ANONYMOUS_ORG_ROLE: Admin
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/otel-gpu/memory.json

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from otel_gpu.settings import Settings
 from otel_gpu_grafana.command import GENERATED
 from tests.backends.programs import find
 from tests.support.commands import ROOT, run
@@ -66,3 +67,9 @@ def test_a_collector_uses_exactly_the_components_that_it_defines(folder):
     for kind in ("receivers", "processors", "exporters"):
         used = {name for pipeline in pipelines.values() for name in pipeline.get(kind, ())}
         assert used == set(config.get(kind, ()))
+
+
+def test_a_pods_grace_period_outlasts_torchruns_and_the_launchers_exit():
+    _, job = yaml.safe_load_all((DEPLOY / "kubernetes-job.yaml").read_text())
+    grace = job["spec"]["template"]["spec"].get("terminationGracePeriodSeconds", 30)
+    assert grace > 30 + Settings().exit_seconds
