@@ -13,6 +13,7 @@ import contextlib
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -31,21 +32,22 @@ class _Turns:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        # Sets of threads, so that leaving is right even if a signal handler cut entering short.
+        # By thread, so that leaving is right even if a signal handler cut entering short.
         self._calling: set[int] = set()
-        self._forking: set[int] = set()
+        self._forking: dict[int, float] = {}  # until when each waits, however often it begins
 
     def begin_call(self) -> None:
         me = threading.get_ident()
         with self._changed:
-            self._changed.wait_for(lambda: self._forking <= {me}, _PATIENCE_SECONDS)
+            self._changed.wait_for(lambda: self._forking.keys() <= {me}, _PATIENCE_SECONDS)
             self._calling.add(me)
 
     def begin_fork(self) -> None:
         me = threading.get_ident()
         with self._changed:
-            self._forking.add(me)
-            quiet = self._changed.wait_for(lambda: self._calling <= {me}, _PATIENCE_SECONDS)
+            now = time.monotonic()
+            left = self._forking.setdefault(me, now + _PATIENCE_SECONDS) - now
+            quiet = self._changed.wait_for(lambda: self._calling <= {me}, max(left, 0))
         if not quiet:
             warn_once("grpc fork", "a fork gave up waiting for a gRPC export: its child may hang")
 
@@ -53,7 +55,7 @@ class _Turns:
         me = threading.get_ident()
         with self._changed:
             self._calling.discard(me)
-            self._forking.discard(me)
+            self._forking.pop(me, None)
             self._changed.notify_all()
 
 
@@ -68,6 +70,7 @@ def keep_forks_out(patches: Patches) -> None:
         wanted = os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("1", "true", "yes")
         if wanted and (calls := getattr(module, "_UnaryUnaryMultiCallable", None)) is not None:
             patches.replace(calls, "__call__", _in_turn(calls.__call__))
+            patches.replace(os, "fork", _after_calls(os.fork))
             for name in ("__init__", "unary_unary", "close"):
                 patches.replace(module.Channel, name, _unforked(getattr(module.Channel, name)))
 
@@ -87,6 +90,20 @@ def _in_turn(original: Callable[..., Any]) -> Callable[..., Any]:
             _turns.end()
 
     return call
+
+
+def _after_calls(original: Callable[..., int]) -> Callable[..., int]:
+    """Waits ahead of the hook, where Python would swallow a Ctrl-C and fork during the call."""
+
+    @functools.wraps(original)
+    def fork(*args: Any, **kwargs: Any) -> int:  # gevent's takes some
+        try:
+            _turns.begin_fork()
+            return original(*args, **kwargs)
+        finally:
+            _turns.end()
+
+    return fork
 
 
 def _unforked(original: Callable[..., Any]) -> Callable[..., Any]:

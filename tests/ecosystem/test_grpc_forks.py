@@ -12,11 +12,12 @@ from tests.support.waiting import until
 FORK_SUPPORT = {"GRPC_ENABLE_FORK_SUPPORT": "1", "PYTHONWARNINGS": "ignore"}
 
 
+@pytest.mark.parametrize("fork", ["os.fork", "posix.fork"])  # only the hook sees the second
 @pytest.mark.parametrize("prefix", [(), (INSTRUMENT,)], ids=["our exporter", "the SDK's"])
-def test_a_worker_starts_though_an_export_was_under_way(tmp_path, prefix):
+def test_a_worker_starts_though_an_export_was_under_way(tmp_path, prefix, fork):
     """The endpoint answers only once the fork is seen to wait."""
-    source = """
-        import _thread, multiprocessing, os, pathlib, sys, threading, time
+    source = f"""
+        import _thread, multiprocessing, os, pathlib, posix, sys, threading, time
 
         def answer():
             while sys._current_frames()[threading.main_thread().ident].f_code.co_name != "wait":
@@ -28,7 +29,8 @@ def test_a_worker_starts_though_an_export_was_under_way(tmp_path, prefix):
         threading.Thread(target=otel_gpu.flush).start()
         while not os.path.exists("called"):
             time.sleep(0.01)
-        os.register_at_fork(before=lambda: _thread.start_new_thread(answer, ()))
+        os.fork = {fork}
+        _thread.start_new_thread(answer, ())
         worker = multiprocessing.get_context("fork").Process(target=print, args=("started",))
         worker.start()
         worker.join(60)
@@ -43,6 +45,49 @@ def test_a_worker_starts_though_an_export_was_under_way(tmp_path, prefix):
         env = endpoint.environment | FORK_SUPPORT | {"OTEL_EXPORTER_OTLP_TIMEOUT": "100000"}
         outcome = run_app(source, tmp_path, env, prefix=prefix)
     assert outcome.stdout == "started\n"
+    assert len(endpoint.telemetry().of_type("step")) == 1
+
+
+def test_a_signal_handlers_error_reaches_a_job_whose_fork_is_waiting(tmp_path):
+    source = """
+        import _thread, os, pathlib, signal, sys, threading, time
+
+        def interrupt():
+            main = threading.main_thread().ident
+            while sys._current_frames()[main].f_code.co_name != "wait":
+                time.sleep(0.01)
+            while not handled:
+                signal.pthread_kill(main, signal.SIGTERM)
+                time.sleep(0.1)
+
+        def stop(*_):
+            if not handled:
+                handled.append(True)
+                sys.exit()
+
+        handled = []
+        signal.signal(signal.SIGTERM, stop)
+        otel_gpu.instrument()
+        steps(1)
+        threading.Thread(target=otel_gpu.flush).start()
+        while not os.path.exists("called"):
+            time.sleep(0.01)
+        _thread.start_new_thread(interrupt, ())
+        try:
+            os.kill(os.fork() or os._exit(0), signal.SIGKILL)
+        except SystemExit:
+            print("stopped")
+        pathlib.Path("answer").touch()
+    """
+
+    def hold(call):
+        (tmp_path / "called").touch()
+        until((tmp_path / "answer").exists, "the signal")
+
+    with contextlib.closing(GrpcEndpoint(hold)) as endpoint:
+        env = endpoint.environment | FORK_SUPPORT | {"OTEL_EXPORTER_OTLP_TIMEOUT": "100000"}
+        outcome = run_app(source, tmp_path, env)
+    assert outcome.stdout == "stopped\n"
     assert len(endpoint.telemetry().of_type("step")) == 1
 
 
