@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -110,16 +111,18 @@ class SdkDestination(Destination):
             self._outlet.losses.add(_STAGE, reason, count)
             warn_once(warning, warning)
 
-    def _queue(self, kind: str, count: int, work: Iterator[None]) -> None:
+    def _queue(self, kind: str, count: int, work: Generator[None]) -> None:
         """`work` yields as the SDK takes each item, so that what is left is known at any time."""
 
         def task() -> None:
             end = self._settled[kind] + count
             try:
-                for _ in () if kind in self._broken else work:
-                    self._settled[kind] += 1
-                    if self._closed:
-                        return
+                # It may hold a lock that forks wait for, which only this thread can release.
+                with contextlib.closing(work):
+                    for _ in () if kind in self._broken else work:
+                        self._settled[kind] += 1
+                        if self._closed:
+                            return
             except Exception as error:
                 self._broken.add(kind)
                 # Not `report_fault`: the code that raised is most likely the app's.
@@ -186,7 +189,7 @@ class SdkDestination(Destination):
 
     def _write_spans(
         self, writer: SpanWriter, spans: Spans, first: int, count: int
-    ) -> Iterator[None]:
+    ) -> Generator[None]:
         began = time.thread_time()
         # A batch processor drops what overflows its queue, and tells of its progress only here.
         if self._unflushed + count > self._burst:
@@ -293,7 +296,7 @@ class SdkDestination(Destination):
                     self._queue_values(self._histograms, batch, budget)
 
     def _queue_values(self, histograms: Histograms, batch: Samples, budget: Budget) -> None:
-        def record(part: Samples) -> Iterator[None]:
+        def record(part: Samples) -> Generator[None]:
             began = time.thread_time()
             yield from histograms.record(part)
             budget.spend(time.thread_time() - began, len(part.values))
@@ -342,7 +345,7 @@ class SdkDestination(Destination):
             say(f"{self._too_late} values were measured after the app's meter provider shut down")
 
 
-def _once(work: Callable[[], None], items: int = 1) -> Iterator[None]:
+def _once(work: Callable[[], None], items: int = 1) -> Generator[None]:
     work()
     yield from [None] * items
 

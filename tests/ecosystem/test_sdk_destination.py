@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.metrics.view import ExponentialBucketHistogramAggregation, View
 from opentelemetry.sdk.resources import Resource
@@ -28,7 +28,7 @@ from otel_gpu.output.metrics import Exemplar, Point
 from otel_gpu.output.spans import Event, Extra, Shape, SpanLink, SpanRows, Spans
 from otel_gpu.run_folder import RunFolder
 from otel_gpu.settings import Settings
-from otel_gpu_sdk import worker
+from otel_gpu_sdk import histograms, worker
 from otel_gpu_sdk.budget import Budget
 from otel_gpu_sdk.destination import open_destination
 from otel_gpu_sdk.histograms import Samples, thin
@@ -220,6 +220,34 @@ def test_what_the_sdk_took_before_it_stalled_is_not_counted_nor_is_it_given_more
     assert app.losses.totals() == {("sdk", "deadline"): 700}
     assert "700 spans never reached the app's SDK" in capsys.readouterr().err
     assert len(app.exporter.get_finished_spans()) == 301  # with the one that it was stuck on
+
+
+def test_values_that_are_given_up_on_do_not_keep_forks_waiting(monkeypatch):
+    stuck, gate, threads, tasks = threading.Event(), threading.Event(), set(), []
+    give = worker.Worker.give
+    monkeypatch.setattr(worker, "_STALL_SECONDS", 0.2)
+    monkeypatch.setattr(histograms, "_recording", threading.RLock())
+    # A free-threaded Python frees a task later, and on the thread that made it.
+    monkeypatch.setattr(worker.Worker, "give", lambda *both: (tasks.append(both), give(*both)))
+
+    class Stalling(AlwaysOffExemplarFilter):
+        def should_sample(self, *_):
+            threads.add(threading.current_thread())
+            stuck.set()
+            return not gate.wait()
+
+    app = App()
+    app.metrics = MeterProvider(
+        [InMemoryMetricReader()], exemplar_filter=Stalling(), shutdown_on_exit=False
+    )
+    destination = app.open()
+    destination.send_samples(metrics.STEP_DURATION, {}, np.full(10, 0.5))
+    destination.flush(None)
+    assert stuck.wait(60)
+    destination.close(None)
+    gate.set()
+    threads.pop().join()
+    assert histograms._recording.acquire(blocking=False)
 
 
 def test_what_the_sdk_took_before_it_broke_is_not_counted():
