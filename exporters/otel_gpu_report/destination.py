@@ -129,7 +129,8 @@ class ReportDestination(Destination):
                 tail.begin(part)
                 self._tailed = part
         except OSError as error:
-            self._drop_tail()
+            if not own.complete:  # or else no later save will make up for it
+                self._drop_tail()
             warn_once("digest", f"cannot save the report's figures: {error.strerror or error}")
             return None
         return part

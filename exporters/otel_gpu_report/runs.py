@@ -9,6 +9,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from otel_gpu.kinds import UNKNOWN
 from otel_gpu_report.digest import Allocator, Curve, Digest, Finding, Process, Series
 from otel_gpu_report.step_log import KeptRows, columns_of, rows_of
 
@@ -128,20 +129,50 @@ def join(stretches: Sequence[Process]) -> Process:
     return _join(join(stretches[:half]), join(stretches[half:])) if half else stretches[0]
 
 
+def _join_sources(sources: list[tuple[Digest, Process]]) -> Process:
+    """What each digest has of one process, in order. A copy of a part adds nothing."""
+    stretches: list[Process] = []
+    covered = UNKNOWN  # the time up to which a finished digest has all of it
+    for digest, process in sources:
+        # Not every writer of format 1 sets `recovered`.
+        goes_on = digest.recovered or not sources[0][0].complete
+        # A host that is killed after its last save leaves a journal with nothing new in it.
+        is_new = (process.series or process.last > covered) and process not in stretches
+        if not stretches or (goes_on and is_new):
+            stretches.append(process)
+            covered = max(covered, process.last) if digest.complete else covered
+    return join(stretches)
+
+
 def _whole_processes(digests: Sequence[Digest]) -> dict[str, tuple[int, Process]]:
-    """Each with the position of the first digest that has it. A copy of a part adds nothing."""
-    found: dict[str, tuple[int, list[Process]]] = {}
-    # What a launcher saved comes before what was recovered after it.
-    for at in sorted(
-        range(len(digests)), key=lambda n: (digests[n].recovered, digests[n].complete)
-    ):
-        for process in digests[at].processes:
-            first, stretches = found.setdefault(process.id, (at, [process]))
-            # Not every writer of format 1 sets `recovered`.
-            goes_on = digests[at].recovered or not digests[first].complete
-            if goes_on and process not in stretches:
-                stretches.append(process)
-    return {key: (at, join(stretches)) for key, (at, stretches) in found.items()}
+    """Each with the position of the first digest that has it."""
+
+    def order(source: tuple[int, Process]) -> tuple[int, ...]:
+        """What a launcher saved comes before what was recovered after it."""
+        digest, process = digests[source[0]], source[1]
+        turn = (process.last, not process.series) if digest.recovered else ()
+        return digest.recovered, digest.complete, *turn
+
+    found: dict[str, list[tuple[int, Process]]] = {}
+    sources = ((at, process) for at, each in enumerate(digests) for process in each.processes)
+    for at, process in sorted(sources, key=order):
+        found.setdefault(process.id, []).append((at, process))
+    return {
+        key: (own[0][0], _join_sources([(digests[at], process) for at, process in own]))
+        for key, own in found.items()
+    }
+
+
+def _counting_on(earlier: Process, later: Process) -> Process:
+    """A profile counts only its own failed allocations, where a live job counts all so far."""
+    before = {each.device: each.ooms for each in earlier.allocators if each.ooms}
+    allocators = [
+        replace(each, ooms=before[each.device] + (each.ooms or 0))
+        if each.device in before
+        else each
+        for each in later.allocators
+    ]
+    return replace(later, allocators=allocators)
 
 
 def _join_profiles(run: Run) -> dict[str, str]:
@@ -153,7 +184,7 @@ def _join_profiles(run: Run) -> dict[str, str]:
         key = (process.host, process.pid, process.rank)
         at = places.get(key)
         if at is not None and process.pid is not None and joined[at].last <= process.first:
-            joined[at] = _join(joined[at], process)
+            joined[at] = _join(joined[at], _counting_on(joined[at], process))
             ids[process.id] = joined[at].id
         else:
             places[key] = len(joined)

@@ -40,6 +40,18 @@ def test_a_failure_on_a_device_has_the_allocators_state_at_that_moment(tmp_path)
     assert not telemetry.undeclared()
 
 
+@pytest.mark.parametrize("failures", [(2, 1), (1, 0), (0, 1)])
+def test_the_report_adds_up_the_failures_of_a_schedules_cycles(failures, tmp_path):
+    for cycle, count in enumerate(failures):
+        at = AT + cycle * 10_000
+        trace = traces.training(first=10 * cycle, at=at)
+        trace["traceEvents"] += [failure(at + 150 + n) for n in range(count)]
+        write(tmp_path / f"cycles/net.{cycle}.json", trace)
+    [job] = report_json(tmp_path, "cycles")["runs"]
+    [process] = job["processes"]
+    assert [each.get("ooms") for each in process["memory"]] == [sum(failures)]
+
+
 def test_a_failure_on_autograds_thread_is_in_backward(tmp_path):
     [log] = export(tmp_path, failure(LATER + 470, ENGINE)).findings("oom")
     assert log.attributes["dl.phase"] == "backward"

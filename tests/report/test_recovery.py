@@ -1,5 +1,6 @@
 """Wherever a launcher is cut off, its digest and its journal hold each step once between them."""
 
+import errno
 import shutil
 import signal
 import sys
@@ -15,6 +16,8 @@ from otel_gpu.output.steps import StepRows, Steps
 from otel_gpu.settings import Settings
 from otel_gpu_report import destination, digest, tail
 from otel_gpu_report.summary import summarise
+from tests.cuda import support as cuda_support
+from tests.fakes import cuda
 from tests.launcher.jobs import journals, started, state
 from tests.report.support import RESOURCE, report_json
 from tests.support.commands import OTEL_GPU, run, write_script
@@ -93,6 +96,37 @@ def test_an_export_that_is_killed_once_it_has_used_the_journal_up_has_saved_its_
     export = [sys.executable, "-c", DOOMED % "Report.close = die", "export", journal]
     run(export, tmp_path, status=-signal.SIGKILL)
     assert told(tmp_path, "out")[0] == 20
+
+
+def test_a_launcher_that_is_killed_once_it_has_saved_everything_repeats_no_kernel(tmp_path):
+    source = f"""{cuda_support.PRELUDE}
+for _ in range(3):
+    with otel_gpu.step():
+        gpu.launch("gemm", 2_000_000), gpu.synchronize()
+"""
+    launcher = [sys.executable, "-c", DOOMED % CLOSING, "run", "--out", "out"]
+    command = [*launcher, sys.executable, write_script(tmp_path, source)]
+    run(command, tmp_path, cuda.environment(), status=-signal.SIGKILL)
+
+    def kernels():
+        [job] = report_json(tmp_path, "out")["runs"]
+        return [(kernel["count"], kernel["total_ns"]) for kernel in job["kernels"]]
+
+    assert kernels() == [(3, 6_000_000)]
+    run([OTEL_GPU, "export", *journals(tmp_path)], tmp_path)
+    assert kernels() == [(3, 6_000_000)]
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_journal_adds_only_the_kernels_of_a_process_that_went_on(backwards):
+    def stretch(last, launches, recovered=True):
+        kernels = [digest.Kernel("gemm", "matmul", launches, launches)]
+        process = digest.Process("p", "job", launches, last, kernels=kernels)
+        return digest.Digest(digest.FORMAT, True, True, [process], recovered=recovered)
+
+    digests = [stretch(20, 1, recovered=False), stretch(19, 2), stretch(30, 4), stretch(40, 8)]
+    [job] = summarise(digests[::-1] if backwards else digests).summary.runs
+    assert [kernel.count for kernel in job.kernels] == [1 + 4 + 8]
 
 
 def test_each_half_says_what_it_lacks_and_a_copy_adds_nothing(tmp_path):
@@ -202,3 +236,13 @@ def test_a_tail_that_cannot_be_written_is_noted(running):
     running.steps(2)
     assert not running.tail.is_symlink()
     assert running.told() == (1, True)
+
+
+def test_the_tail_stays_if_the_last_save_fails(running, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    running.steps(4)
+    monkeypatch.setattr(digest, "save", fail)
+    running.report.close(None)
+    assert running.told() == (4, False)
