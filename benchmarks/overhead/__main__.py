@@ -27,18 +27,18 @@ class _Cost:
     detail: str
 
     @classmethod
-    def of(cls, *reports: hosts.Report, measured: str = "on", base: str = "off") -> _Cost:
-        on, other, off, control = (
+    def of(cls, *reports: hosts.Report, measured: str = "on") -> _Cost:
+        on, off, control = (
             [seconds for report in reports for seconds in report["times"][turn]]
-            for turn in (measured, base, "off", "control")
+            for turn in (measured, "off", "control")
         )
         step = statistics.median(off)
-        added, margin = estimate([100 * (a / b - 1) for a, b in zip(on, other, strict=True)])
+        added, margin = estimate([100 * (a / b - 1) for a, b in zip(on, off, strict=True)])
         zero, _ = estimate([100 * (a / b - 1) for a, b in zip(control, off, strict=True)])
         added += 100 * statistics.fmean(report["background"] for report in reports) / step
         among = ""
         if len(reports) > 1:
-            each = [cls.of(report, measured=measured, base=base).added for report in reports]
+            each = [cls.of(report, measured=measured).added for report in reports]
             among = f" in {len(each)} processes, of {min(each):.2f}% to {max(each):.2f}%"
             margin = max(margin, estimate(each)[1])  # one process's pairs share its luck
         detail = (
@@ -88,9 +88,11 @@ def _afterwards(size: tuple[int, int], seconds: float) -> list[Result]:
         cost.result("Extra CPU time on the 3 ms step after `uninstrument()`", unmeasurable),
         Result("... extra function calls", report["calls"], "", at_most=0),
         Result("... modules that instrumenting imported", modules["on"], ""),
-        _Cost.of(report, base="imported").result("... over a copy that only imported those"),
-        _Cost.of(report, measured="placebo").result(
-            f"... with no otel-gpu, after importing {modules['placebo']} unrelated modules instead"
+        _Cost.of(report, measured="imports").result(
+            f"... with no otel-gpu, after importing {modules['imports']} unrelated modules instead"
+        ),
+        _Cost.of(report, measured="lookups").result(
+            "... with no otel-gpu, after emptying Python's attribute cache instead"
         ),
     ]
 

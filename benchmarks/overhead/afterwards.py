@@ -3,8 +3,9 @@
 That cannot be switched back and forth. So it forks copies of itself, one of which is instrumented
 for a while, and they take turns on one core. Each group gives one figure for each copy.
 
-Any import leaves holes in libc's heap, which slow a step. The placebo shows by how much. One more
-copy imports just what instrumenting does: beyond that one, the cost is what our hooks leave behind.
+Two more copies are never instrumented, and show what else moves the figure. One imports unrelated
+modules, which leaves holes in libc's heap. The other only empties the interpreter's cache of
+attribute lookups, after which the names that PyTorch looks up from C lie on more pages.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ RECORDED_STEPS: Final = 5
 # The interpreter takes dozens of passes to specialise code again once a class has changed.
 _SETTLING_STEPS: Final = 100
 _STEPS_IN_A_TURN: Final = 2
-_COPIES: Final = (*TURNS, "placebo", "imported")
+_COPIES: Final = (*TURNS, "imports", "lookups")
 # Since their number is a prime, each copy has each place, and each neighbour, equally often.
 _ORDERS: Final = tuple(
     tuple(_COPIES[(first + stride * place) % len(_COPIES)] for place in range(len(_COPIES)))
@@ -44,7 +45,7 @@ _MODULES: Final = (
     *("otel_gpu.hosting.in_process_host", "otel_gpu.hosting.service", "otel_gpu_torch.hooks"),
     *("otel_gpu_otlp.destination", "otel_gpu_sdk.destination"),
 )
-# What the placebo imports in place of being instrumented: parts of the standard library.
+# What one copy imports in place of being instrumented: parts of the standard library.
 _UNRELATED: Final = (
     *("compileall", "configparser", "dbm.dumb", "doctest", "filecmp", "fileinput", "ftplib"),
     *("graphlib", "html.parser", "http.cookiejar", "imaplib", "logging.config", "mailbox"),
@@ -59,7 +60,7 @@ class _Figures(NamedTuple):
 
     seconds: float  # for a step
     calls: int  # in a step
-    modules: list[str]  # that it has imported, in order
+    modules: int  # that it has imported
 
 
 def _use_the_heap(seed: int) -> list[object]:
@@ -77,24 +78,25 @@ def _import(modules: Iterable[str]) -> None:
         importlib.import_module(module)
 
 
-def _copy(
-    step: Callable[[], None], turn: str, imports: Iterable[str], seed: int, parent: Connection
-) -> None:
-    inherited = set(sys.modules)
+def _copy(step: Callable[[], None], turn: str, seed: int, parent: Connection) -> None:
+    inherited = len(sys.modules)
     # Any GPU job has threads. After a process's first, libc's allocator takes locks for good.
     threading.Thread(target=int).start()
     _kept = _use_the_heap(seed)
     if turn == "on":
         otel_gpu.instrument()
-    _import(imports)
+    elif turn == "imports":
+        _import(_UNRELATED)
     for _ in range(RECORDED_STEPS):
         step()
     if turn == "on":
         otel_gpu.uninstrument()
+    elif turn == "lookups":
+        sys._clear_type_cache()
     gc.collect()  # touches every object: copies that still shared pages would share caches too
     for _ in range(_SETTLING_STEPS):
         step()
-    parent.send((count_calls(step), [name for name in sys.modules if name not in inherited]))
+    parent.send((count_calls(step), len(sys.modules) - inherited))
     while parent.recv():
         step()
         began = time.process_time()
@@ -103,14 +105,13 @@ def _copy(
         parent.send((time.process_time() - began) / _STEPS_IN_A_TURN)
 
 
-def _group(step: Callable[[], None], number: int, ours: Iterable[str]) -> dict[str, _Figures]:
-    imports = {"placebo": _UNRELATED, "imported": ours}
+def _group(step: Callable[[], None], number: int) -> dict[str, _Figures]:
     forking = multiprocessing.get_context("fork")
     pipes, copies = {}, []
     for turn in _ORDERS[number % len(_ORDERS)]:
         pipes[turn], theirs = forking.Pipe()
         seed = number * len(_COPIES) + _COPIES.index(turn)
-        arguments = (step, turn, imports.get(turn, ()), seed, theirs)
+        arguments = (step, turn, seed, theirs)
         copies.append(forking.Process(target=_copy, args=arguments, daemon=True))
         copies[-1].start()
         theirs.close()
@@ -136,20 +137,17 @@ def measure(training: Training, seconds: float) -> dict[str, Any]:
     _import(_MODULES)
     step = functools.partial(training.step, iter(training.loader))
     step()
-    ours = _group(step, 0, ())["on"].modules  # a rehearsal, whose times are not kept
+    _group(step, 0)  # a rehearsal, whose times are not kept
     groups: list[dict[str, _Figures]] = []
     end = time.monotonic() + seconds
     while time.monotonic() < end or len(groups) < 8:
-        groups.append(_group(step, len(groups), ours))
+        groups.append(_group(step, len(groups)))
     return {
         "times": {turn: [group[turn].seconds for group in groups] for turn in _COPIES},
         "background": 0.0,
         "steps": RECORDED_STEPS * (len(groups) + 1),
         "calls": max(group["on"].calls - group["off"].calls for group in groups),
-        "modules": {
-            turn: len(own.modules) - len(groups[0]["off"].modules)
-            for turn, own in groups[0].items()
-        },
+        "modules": {turn: groups[0][turn].modules - groups[0]["off"].modules for turn in _COPIES},
     }
 
 
