@@ -100,6 +100,7 @@ class BufferFile(_Mapped):
         self._slots = body.reshape(-1, 8)
         self.dropped: collections.Counter[str] = collections.Counter()
         self._resume = resume
+        # Even on resuming: the last reader may have died before it could report what it had seen.
         self._drops_seen = [0] * len(_DROPS)
         self._stuck: tuple[int, float] | None = None
         self._reads: collections.deque[tuple[int, int]] = collections.deque()
