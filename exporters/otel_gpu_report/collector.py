@@ -263,15 +263,18 @@ class Collector(Destination):
 
     def digest(self, losses: Losses, complete: bool = True, encoded: bool = False) -> digest.Digest:
         """An `encoded` one can only be saved, and never holds all its numbers as Python objects."""
+        processes = [
+            process.record(key, encoded)
+            for key, process in self._processes.items()
+            if process.worked or any(each.process == key for each in self._findings)
+        ]
+        for each in processes:
+            each.unmatched = self._counted is not None and each.id not in self._counted
         return digest.Digest(
             digest.FORMAT,
             self._live,
             complete,
-            [
-                process.record(key, encoded)
-                for key, process in self._processes.items()
-                if process.worked or any(each.process == key for each in self._findings)
-            ],
+            processes,
             list(self._findings),
             [digest.Loss(*cause, count) for cause, count in sorted(losses.totals().items())],
             len(self._omitted),

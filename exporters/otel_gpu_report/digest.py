@@ -172,6 +172,7 @@ class Process(Record):
     devices: Count = 0  # how many `busy` is of; 0 if unknown
     # The span ids, as signed numbers, of the steps and calls that its journal may give again.
     latest: list[Int] = []
+    unmatched: bool = False  # recovered with no earlier digest of it at hand, so it may repeat one
 
 
 class Finding(Record):

@@ -274,12 +274,22 @@ def _finding(finding: digest.Finding, run: int | None, live: bool) -> Finding:
     )
 
 
+def _ids(part: digest.Digest) -> list[str]:
+    return [process.id for process in part.processes]
+
+
+def _without_copies(digests: Sequence[digest.Digest]) -> list[digest.Digest]:
+    """Two with no process may be alike by chance."""
+    return [e for at, e in enumerate(digests) if not e.processes or digests.index(e) == at]
+
+
 def _notes(digests: Sequence[digest.Digest]) -> list[str]:
     cut = "launcher(s) are still running or were killed, so"
     unfinished = [each for each in digests if not each.complete]
-    current = [each for each in unfinished if each.current]
+    unmatched = {process.id for each in digests for process in each.processes if process.unmatched}
+    current = [e for e in unfinished if e.current and unmatched.isdisjoint(_ids(e))]
     recovered = {process.id for each in digests if each.recovered for process in each.processes}
-    taken_over = sum(any(process.id in recovered for process in e.processes) for e in current)
+    taken_over = sum(not recovered.isdisjoint(_ids(each)) for each in current)
     inexact = "GPU busy time, kernel totals and memory may lack up to a minute"
     counts = {
         f"{cut} steps may be missing or repeated": len(unfinished) - len(current),
@@ -293,6 +303,7 @@ def _notes(digests: Sequence[digest.Digest]) -> list[str]:
 
 
 def summarise(digests: Sequence[digest.Digest], notes: Sequence[str] = ()) -> Report:
+    digests = _without_copies(digests)
     runs, strays = find_runs(digests)
     new = [finding for run in runs for finding in name_culprits(run)]
     placed: list[tuple[digest.Finding, int | None]] = [(each, None) for each in strays]

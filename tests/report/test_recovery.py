@@ -140,6 +140,26 @@ def test_each_half_says_what_it_lacks_and_a_copy_adds_nothing(tmp_path):
     assert told(tmp_path, "rest", "out", "out-copy", "rest-copy")[0] == 20
 
 
+def test_a_folder_that_was_moved_before_the_recovery_makes_no_claim_to_be_exact(tmp_path):
+    journal = killed(tmp_path, UNSAVED)
+    (tmp_path / "out").rename(tmp_path / "moved")
+    run([OTEL_GPU, "export", "--out", "rest", journal], tmp_path)
+    count, notes = told(tmp_path, "moved", "rest")
+    assert count > 20
+    assert "steps may be missing or repeated" in notes
+    assert "counts once" not in notes
+
+
+def test_a_copy_of_a_part_adds_no_losses():
+    def part(*names):
+        processes = [digest.Process(name, "job", 1, 2) for name in names]
+        losses = [digest.Loss("journal", "journal_full", 1)]
+        return digest.Digest(digest.FORMAT, True, True, processes, dropped=losses)
+
+    [loss] = summarise([part("a"), part("b"), part("a"), part(), part()]).summary.dropped
+    assert loss.count == 4
+
+
 def test_the_steps_of_a_child_that_outlives_the_command_are_added(tmp_path):
     script = f"{sys.executable} {write_script(tmp_path, JOB)} &"
     script += " until [ -e seen-10 ]; do sleep 0.05; done"
