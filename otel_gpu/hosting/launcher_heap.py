@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_TRIM_SECONDS = 10.0
 
 
 def keep_freed_memory() -> None:
@@ -17,3 +19,14 @@ def keep_freed_memory() -> None:
     if mallopt is not None:
         mallopt(_M_MMAP_THRESHOLD, 8 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+
+
+def trim_until(ended: threading.Event) -> None:
+    """Wait for the event, and hand the heap's free pages back now and then.
+
+    Columns land in ever new places, and every page that one has touched would otherwise stay.
+    """
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while not ended.wait(_TRIM_SECONDS):
+        if trim is not None:
+            trim(ctypes.c_size_t(0))

@@ -95,7 +95,7 @@ class Host:
 
     def _serve(self, nested: bool) -> None:
         from otel_gpu.health.watch import HealthWatch
-        from otel_gpu.hosting.launcher_heap import keep_freed_memory
+        from otel_gpu.hosting.launcher_heap import keep_freed_memory, trim_until
         from otel_gpu.hosting.service import Service
 
         keep_freed_memory()
@@ -108,7 +108,7 @@ class Host:
         health = HealthWatch(outlet.settings, outlet.losses, publishes=not nested)
         service = Service(outlet, self._destinations, self._config, health)
         service.start()
-        self._ended.wait()
+        trim_until(self._ended)
         service.stop(self._send_by(), self._statuses)
         self._delivered = ("pipeline", "failed") not in outlet.losses.totals()
 
