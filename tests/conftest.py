@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from otel_gpu import errors
 from tests.support.receiver import Receiver
 
 os.environ["_OTEL_GPU_STRICT"] = "1"
@@ -14,6 +15,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def nothing_said_yet(monkeypatch):
+    monkeypatch.setattr(errors, "_warned", set())
 
 
 @pytest.fixture

@@ -1,13 +1,6 @@
 import pytest
 from opentelemetry import context
 
-from otel_gpu import errors
-
-
-@pytest.fixture(autouse=True)
-def nothing_said_yet(monkeypatch):
-    monkeypatch.setattr(errors, "_warned", set())
-
 
 @pytest.fixture(autouse=True)
 def no_current_span():

@@ -177,64 +177,69 @@ def test_a_stock_batch_processor_drops_nothing_of_a_burst(queue, count, monkeypa
     assert app.losses.totals() == {}
 
 
-def test_a_stalled_exporter_is_not_waited_for_and_what_is_left_is_counted(monkeypatch, capsys):
-    monkeypatch.setattr(worker, "_STALL_SECONDS", 0.2)
-    stuck, gate = threading.Event(), threading.Event()
+class Stall:
+    """Holds the worker inside the app's SDK until the destination has closed."""
 
+    def __init__(self):
+        self._stuck, self._gate = threading.Event(), threading.Event()
+
+    def hold(self):
+        self._worker = threading.current_thread()
+        self._stuck.set()
+        self._gate.wait()
+
+    def outlast(self, destination):
+        assert self._stuck.wait(60)
+        destination.close(None)
+        self._gate.set()
+        self._worker.join()
+
+
+@pytest.fixture
+def stall(monkeypatch):
+    monkeypatch.setattr(worker, "_STALL_SECONDS", 0.2)
+    return Stall()
+
+
+def test_a_stalled_exporter_is_not_waited_for_and_what_is_left_is_counted(stall, capsys):
     class StalledExporter(InMemorySpanExporter):
         def export(self, spans):
-            stuck.set()
-            gate.wait()
+            stall.hold()
 
     app = App(exporter=StalledExporter())
     destination = app.open()
     destination.send_spans(kernels(1000))
-    assert stuck.wait(60)
-    destination.close(None)
-    gate.set()
+    stall.outlast(destination)
     assert app.losses.totals() == {("sdk", "deadline"): 1000}
     assert "1000 spans never reached the app's SDK" in capsys.readouterr().err
 
 
-def test_what_the_sdk_took_before_it_stalled_is_not_counted_nor_is_it_given_more(
-    monkeypatch, capsys
-):
-    monkeypatch.setattr(worker, "_STALL_SECONDS", 0.2)
-    stuck, gate, threads = threading.Event(), threading.Event(), set()
-
+def test_what_the_sdk_took_before_it_stalled_is_not_counted_nor_is_it_given_more(stall, capsys):
     class StallingExporter(InMemorySpanExporter):
         def export(self, spans):
-            threads.add(threading.current_thread())
             if len(self.get_finished_spans()) == 300:
-                stuck.set()
-                gate.wait()
+                stall.hold()
             return super().export(spans)
 
     app = App(exporter=StallingExporter())
     destination = app.open()
     destination.send_spans(kernels(1000))
-    assert stuck.wait(60)
-    destination.close(None)
-    gate.set()
-    threads.pop().join()
+    stall.outlast(destination)
     assert app.losses.totals() == {("sdk", "deadline"): 700}
     assert "700 spans never reached the app's SDK" in capsys.readouterr().err
     assert len(app.exporter.get_finished_spans()) == 301  # with the one that it was stuck on
 
 
-def test_values_that_are_given_up_on_do_not_keep_forks_waiting(monkeypatch):
-    stuck, gate, threads, tasks = threading.Event(), threading.Event(), set(), []
-    give = worker.Worker.give
-    monkeypatch.setattr(worker, "_STALL_SECONDS", 0.2)
+def test_values_that_are_given_up_on_do_not_keep_forks_waiting(stall, monkeypatch):
+    tasks, give = [], worker.Worker.give
     monkeypatch.setattr(histograms, "_recording", threading.RLock())
     # A free-threaded Python frees a task later, and on the thread that made it.
     monkeypatch.setattr(worker.Worker, "give", lambda *both: (tasks.append(both), give(*both)))
 
     class Stalling(AlwaysOffExemplarFilter):
         def should_sample(self, *_):
-            threads.add(threading.current_thread())
-            stuck.set()
-            return not gate.wait()
+            stall.hold()
+            return False
 
     app = App()
     app.metrics = MeterProvider(
@@ -243,10 +248,7 @@ def test_values_that_are_given_up_on_do_not_keep_forks_waiting(monkeypatch):
     destination = app.open()
     destination.send_samples(metrics.STEP_DURATION, {}, np.full(10, 0.5))
     destination.flush(None)
-    assert stuck.wait(60)
-    destination.close(None)
-    gate.set()
-    threads.pop().join()
+    stall.outlast(destination)
     assert histograms._recording.acquire(blocking=False)
 
 

@@ -1,6 +1,5 @@
 import pytest
 
-from otel_gpu import errors
 from tests.fakes.nvml import FakeNvml, synthetic_gpu
 
 
@@ -19,6 +18,5 @@ def nvml(built_nvml, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
-    monkeypatch.setattr(errors, "_warned", set())
     for vendor in ("CUDA", "HIP", "ROCR"):
         monkeypatch.delenv(f"{vendor}_VISIBLE_DEVICES", raising=False)

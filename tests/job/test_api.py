@@ -91,10 +91,7 @@ def test_steps_count_on_and_do_not_nest(tmp_path):
 
 
 @pytest.mark.parametrize("iteration", [2**70, 2**63, 2**63 - 1, -(2**63), -(2**70)])
-def test_an_iteration_that_no_attribute_can_hold_is_not_wrapped_round(
-    tmp_path, capfd, monkeypatch, iteration
-):
-    monkeypatch.setattr("otel_gpu.errors._warned", set())
+def test_an_iteration_that_no_attribute_can_hold_is_not_wrapped_round(tmp_path, capfd, iteration):
     with recorded(tmp_path) as journal:
         for each in (7, iteration, None):
             with otel_gpu.step(each):

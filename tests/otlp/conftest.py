@@ -3,7 +3,6 @@ import os
 
 import pytest
 
-from otel_gpu import errors
 from tests.otlp.samples import Run
 from tests.otlp.servers import GrpcEndpoint, HttpEndpoint
 
@@ -13,7 +12,6 @@ def _fresh_process(monkeypatch, tmp_path):
     for name in os.environ:
         if name.startswith("OTEL_") or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
-    monkeypatch.setattr(errors, "_warned", set())
     monkeypatch.chdir(tmp_path)
 
 
